@@ -1,0 +1,1 @@
+"""Forerun runs large language models with exact speculative decoding."""

@@ -1,0 +1,25 @@
+"""The exceptions that Forerun raises on purpose. Each message is one line that names the cause."""
+
+
+class ForerunError(Exception):
+    """The base of every error below."""
+
+
+class ModelError(ForerunError):
+    """A model cannot be found, read or run."""
+
+
+class InsufficientMemoryError(ForerunError, MemoryError):
+    """A model or its cache does not fit in memory."""
+
+
+class OptionError(ForerunError, ValueError):
+    """An option is unknown, of the wrong type or out of range."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class PromptError(ForerunError, ValueError):
+    """A prompt or a conversation is malformed or too long."""

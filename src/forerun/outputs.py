@@ -1,0 +1,74 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability before penalties and temperature. Rank 1 is the likeliest."""
+
+    logprob: float
+    rank: int
+
+
+TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class Metrics:
+    """Counts over all choices of a request. Times are seconds since it was submitted."""
+
+    drafted: int = 0  # draft nodes verified
+    accepted: int = 0  # draft nodes kept
+    steps: int = 0  # passes that gave a choice at least one token
+    generated_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens taken from the prefix cache
+    preemptions: int = 0
+    queue_time: float = 0.0
+    time_to_first_token: float = 0.0
+    total_time: float = 0.0
+
+    @property
+    def tokens_per_step(self) -> float:
+        return self.generated_tokens / self.steps if self.steps else 0.0
+
+    @property
+    def decode_time(self) -> float:
+        """Seconds from the first token to the last."""
+        return self.total_time - self.time_to_first_token
+
+
+@dataclass(frozen=True, slots=True)
+class CompletionOutput:
+    """One choice. `token_ids` includes the token that stopped it, and `text` does not."""
+
+    index: int
+    token_ids: list[int]
+    text: str
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: FinishReason
+    stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
+
+
+@dataclass(frozen=True, slots=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
+    outputs: list[CompletionOutput]
+    metrics: Metrics
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What one step added to one choice."""
+
+    prompt_index: int
+    index: int  # of the choice
+    token_ids: list[int]
+    text: str
+    logprobs: list[TokenLogprobs] | None
+    finish_reason: FinishReason | None
+    result: RequestOutput | None  # on the last delta of a prompt
