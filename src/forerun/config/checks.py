@@ -1,0 +1,111 @@
+"""Checks of single values. Each returns the value as a built-in type, or raises `OptionError`."""
+
+import difflib
+import numbers
+import reprlib
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from forerun.errors import OptionError
+
+INT32_MAX = 2**31 - 1
+
+Check = Callable[[str, Any], Any]  # (the option's name, its value) -> the value to store
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print integers of thousands of digits.
+        return repr(x) if x.bit_length() <= 128 else f"<an integer of {x.bit_length()} bits>"
+
+
+def brief(value: object) -> str:
+    """`value` as a short line."""
+    text = " ".join(_Brief().repr(value).splitlines())
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def suggestion(word: object, known: Collection[str]) -> str:
+    """A question naming the entry of `known` that `word` probably misspells, or nothing."""
+    near = difflib.get_close_matches(word[:100].lower(), known, 1) if isinstance(word, str) else []
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def refusal(option: str, allowed: str, value: object, hint: str = "") -> OptionError:
+    return OptionError(f"{option} must be {allowed}, not {brief(value)}{hint}", option)
+
+
+def is_integer(value: Any, low: float, high: float) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        return False
+    return low <= int(value) <= high
+
+
+def is_number(value: Any, low: float, high: float) -> bool:
+    if isinstance(value, numbers.Integral):  # it may be too large for a float
+        return is_integer(value, low, high)
+    return isinstance(value, numbers.Real) and low <= float(value) <= high  # false for NaN
+
+
+def integer(low: int, high: int = INT32_MAX) -> Check:
+    def check(option: str, value: Any) -> int:
+        if not is_integer(value, low, high):
+            raise refusal(option, f"an integer from {low} to {high}", value)
+        return int(value)
+
+    return check
+
+
+def number(low: float, high: float) -> Check:
+    def check(option: str, value: Any) -> float:
+        if not is_number(value, low, high):
+            raise refusal(option, f"a number from {low:g} to {high:g}", value)
+        return float(value)
+
+    return check
+
+
+def boolean(option: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise refusal(option, "true or false", value)
+    return value
+
+
+def text(max_length: int) -> Check:
+    def check(option: str, value: Any) -> str:
+        if not isinstance(value, str) or not 0 < len(value) <= max_length:
+            raise refusal(option, f"a string of 1 to {max_length} characters", value)
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise refusal(option, "valid UTF-8", value) from None
+        return str(value)
+
+    return check
+
+
+def one_of(*names: str, **aliases: str) -> Check:
+    """Accepts `names`, and the keys of `aliases` as other spellings of their values."""
+    known = {name: name for name in names} | aliases
+
+    def check(option: str, value: Any) -> str:
+        if not isinstance(value, str) or value not in known:
+            allowed = " or ".join(map(repr, known))
+            raise refusal(option, allowed, value, suggestion(value, known))
+        return known[value]
+
+    return check
+
+
+def items(option: str, value: Any, what: str, limit: int) -> list[Any]:
+    """The entries of a list, tuple, set or array."""
+    allowed = f"a list of at most {limit} {what}"
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise refusal(option, allowed, value)
+    try:
+        entries = [entry for _, entry in zip(range(limit + 1), value, strict=False)]
+    except TypeError:  # an array of no dimensions
+        raise refusal(option, allowed, value) from None
+    if len(entries) > limit:
+        raise refusal(option, allowed, value)
+    return entries

@@ -1,0 +1,52 @@
+"""The options of an engine, fixed when its model loads."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from forerun.config.checks import boolean, integer, one_of, refusal, text
+from forerun.config.options import option, options
+from forerun.config.speculative import SpeculativeConfig
+from forerun.errors import OptionError
+
+
+def _model(name: str, value: Any) -> str:
+    model = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(model, str) or not model or "\0" in model:
+        raise refusal(name, "a folder or a Hugging Face model name", value)
+    return model
+
+
+def _speculative_config(name: str, value: Any) -> SpeculativeConfig:
+    if isinstance(value, SpeculativeConfig):
+        return value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise refusal(name, 'a mapping such as {"method": "ngram"}', value)
+    try:
+        return SpeculativeConfig(**value)
+    except OptionError as error:
+        # Keys such as `model` are also options of the engine, so say where this one is.
+        raise OptionError(f"{name}: {error}", error.option) from None
+
+
+@options()
+class EngineConfig:
+    """Which model to load, in which format, and how much work to run at once."""
+
+    model: str = option(_model)
+    quantization: Literal["int8", "int4"] | None = option(
+        one_of("int8", "int4", wint8="int8", wint4="int4"), default=None
+    )
+    speculative_config: SpeculativeConfig = option(_speculative_config, default=SpeculativeConfig())
+    device: Literal["auto", "cpu"] = option(one_of("auto", "cpu"), default="auto")
+    threads: int | None = option(integer(1, 1024), default=None)
+    # These limits leave room for sums and rounding up within the kernels' 32-bit indices.
+    max_model_len: int | None = option(integer(1, 2**24), default=None)
+    max_num_seqs: int = option(integer(1, 2**14), default=64)
+    max_num_batched_tokens: int = option(integer(1, 2**20), default=512)
+    kv_cache_tokens: int | None = option(integer(1, 2**30), default=None)
+    kv_cache_dtype: Literal["float16", "float32"] = option(
+        one_of("float16", "float32", auto="float16"), default="float16"
+    )
+    enable_prefix_caching: bool = option(boolean, default=True)
+    revision: str | None = option(text(255), default=None)

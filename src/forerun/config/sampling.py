@@ -1,0 +1,124 @@
+"""The options of one request."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from forerun.config import checks
+from forerun.config.checks import INT32_MAX, boolean, integer, number, refusal
+from forerun.config.options import option, options
+from forerun.errors import ModelError, OptionError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 1024
+MAX_STOPS = 1024
+MAX_STOP_LENGTH = 4096
+
+# What applies when neither the request nor the model says: the model's own distribution.
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def _top_p(name: str, value: Any) -> float:
+    if not checks.is_number(value, 0, 1) or value == 0:
+        raise refusal(name, "a number above 0 and at most 1", value)
+    return float(value)
+
+
+def _top_k(name: str, value: Any) -> int:
+    if not checks.is_integer(value, -1, math.inf):
+        raise refusal(name, "a positive integer, or 0 or -1 for no limit", value)
+    return min(max(int(value), 0), INT32_MAX)
+
+
+def _stop(name: str, value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else checks.items(name, value, "strings", MAX_STOPS)
+    return tuple(checks.text(MAX_STOP_LENGTH)(name, stop) for stop in stops)
+
+
+def _token_id(name: str, value: Any) -> int:
+    if not checks.is_integer(value, 0, INT32_MAX):
+        raise OptionError(
+            f"a token id in {name} must be an integer from 0 to {INT32_MAX}, "
+            f"not {checks.brief(value)}",
+            name,
+        )
+    return int(value)
+
+
+def _stop_token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(_token_id(name, id) for id in checks.items(name, value, "token ids", MAX_STOPS))
+
+
+def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
+    if not isinstance(value, Mapping):
+        raise refusal(name, "a mapping from token id to bias", value)
+    biases: dict[int, float] = {}
+    for key, bias in value.items():
+        # JSON objects have only strings for keys.
+        is_decimal = isinstance(key, str) and re.fullmatch("[0-9]{1,10}", key)
+        token = _token_id(name, int(key) if is_decimal else key)
+        if token in biases:
+            raise OptionError(f"{name} names token {token} twice", name)
+        if not checks.is_number(bias, -100, 100):
+            raise OptionError(
+                f"{name} of token {token} must be a number from -100 to 100, "
+                f"not {checks.brief(bias)}",
+                name,
+            )
+        biases[token] = float(bias)
+    return biases or None
+
+
+@options()
+class SamplingParams:
+    """How to draw tokens and when to stop.
+
+    `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty`, when left unset, come from
+    the model's `generation_config.json`. An unset `seed` is random, and an unset `max_tokens` runs
+    to the end of the context. `max_tokens=0` generates nothing, which serves `prompt_logprobs`.
+    """
+
+    n: int = option(integer(1, MAX_CHOICES), default=1)
+    # The limits of temperature and repetition_penalty keep scaled logits finite in float32.
+    temperature: float | None = option(number(0, 1e6), default=None)
+    top_p: float | None = option(_top_p, default=None)
+    top_k: int | None = option(_top_k, default=None)  # stored as 0 when there is no limit
+    min_p: float | None = option(number(0, 1), default=None)
+    seed: int | None = option(integer(-(2**63), 2**64 - 1), default=None)
+    max_tokens: int | None = option(integer(0), default=None)
+    min_tokens: int = option(integer(0), default=0)
+    stop: Sequence[str] = option(_stop, default=())  # stored as a tuple
+    stop_token_ids: Sequence[int] = option(_stop_token_ids, default=())  # stored as a tuple
+    ignore_eos: bool = option(boolean, default=False)
+    repetition_penalty: float | None = option(number(1e-6, 1e6), default=None)
+    presence_penalty: float = option(number(-2, 2), default=0.0)
+    frequency_penalty: float = option(number(-2, 2), default=0.0)
+    logit_bias: dict[int, float] | None = option(_logit_bias, default=None, hash=False)
+    logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
+    prompt_logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
+    cache_salt: str | None = option(checks.text(4096), default=None)
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+
+    def with_defaults(self, generation_config: Mapping[str, Any]) -> "SamplingParams":
+        """A copy in which only `seed` and `max_tokens` may still be unset."""
+        filled: dict[str, Any] = {}
+        for name, neutral in _NEUTRAL.items():
+            if getattr(self, name) is None:
+                value = generation_config.get(name)
+                filled[name] = neutral if value is None else value
+        do_sample = generation_config.get("do_sample")
+        try:
+            if (
+                do_sample is not None
+                and self.temperature is None
+                and not boolean("do_sample", do_sample)
+            ):
+                filled["temperature"] = 0.0
+            return dataclasses.replace(self, **filled)
+        except OptionError as error:
+            raise ModelError(f"in the model's generation_config.json, {error}") from None
