@@ -1,0 +1,179 @@
+"""A Hugging Face checkpoint: its settings, and its tensors a slab at a time."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from forerun.errors import ModelError
+from forerun.models.source import ModelFiles
+
+StoredType = Literal["bf16", "f16", "f32"]
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
+_STORED_TYPES: dict[str, StoredType] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+_NUMPY_TYPES: dict[StoredType, np.dtype[Any]] = {
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f16": np.dtype(np.float16),
+    "f32": np.dtype(np.float32),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: StoredType
+    path: Path
+    offset: int  # of its first byte in the file
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """Rows `start` to `stop`, clipped like a slice. Read-only, contiguous and aligned.
+
+        Each slab has a mapping of its own, which ends with the array. The safetensors library
+        either keeps the whole file resident (mmap) or reads a whole tensor for each slice (pread).
+        """
+        rows = range(self.shape[0])[start:stop]
+        shape = (len(rows), *self.shape[1:])
+        dtype = _NUMPY_TYPES[self.dtype]
+        if not rows:
+            return np.empty(shape, dtype)
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        first = self.offset + rows.start * row_bytes
+        slab = np.asarray(np.memmap(self.path, dtype, "r", first, shape))
+        return slab if first % dtype.itemsize == 0 else slab.copy()  # older files are not padded
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """A tensor as a shard's header describes it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    path: Path
+    offset: int
+
+
+class Checkpoint:
+    """Weights are not opened, or downloaded, until a tensor is asked for."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        config = files.json("config.json")
+        if config is None:
+            raise ModelError(f"{files.name} has no config.json")
+        self.files = files
+        self.config = config
+        self.generation_config = files.json("generation_config.json") or {}
+
+    def integer(self, key: str, default: int | None = None) -> int:
+        value = self._setting(key, default)
+        if type(value) is not int or value <= 0:
+            raise self._bad_setting(key, "a positive integer")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._setting(key, default)
+        if type(value) not in (int, float) or not abs(value) < 1e308:
+            raise self._bad_setting(key, "a finite number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._setting(key, default)
+        if not isinstance(value, bool):
+            raise self._bad_setting(key, "true or false")
+        return value
+
+    def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
+        """Every id that any of the three files names: publishers often update only one."""
+        ids = set() if tokenizer_eos is None else {tokenizer_eos}
+        sources = {"config.json": self.config, "generation_config.json": self.generation_config}
+        for filename, settings in sources.items():
+            value = settings.get("eos_token_id")
+            listed = value if isinstance(value, list) else [] if value is None else [value]
+            if any(type(token) is not int for token in listed):
+                raise ModelError(
+                    f"{self.files.name}: eos_token_id in {filename} must be an id or a list of "
+                    f"ids, not {value!r}"
+                )
+            ids.update(token for token in listed if token >= 0)  # old configs write -1 for none
+        return frozenset(ids)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        entry = self._entries.get(name)
+        if entry is None:
+            raise ModelError(f"{self.files.name}: the checkpoint has no tensor {name}")
+        if entry.dtype not in _STORED_TYPES:
+            raise ModelError(
+                f"{self.files.name}: tensor {name} is {entry.dtype}; "
+                "only BF16, F16 and F32 are supported"
+            )
+        if entry.shape != shape:
+            raise ModelError(
+                f"{self.files.name}: tensor {name} has shape {entry.shape}, "
+                f"but config.json implies {shape}"
+            )
+        return StoredTensor(shape, _STORED_TYPES[entry.dtype], entry.path, entry.offset)
+
+    def _setting(self, key: str, default: object) -> Any:
+        value = self.config.get(key)
+        if value is None and default is None:
+            raise ModelError(f"{self.files.name}: config.json has no {key}")
+        return default if value is None else value
+
+    def _bad_setting(self, key: str, expected: str) -> ModelError:
+        return ModelError(
+            f"{self.files.name}: {key} in config.json must be {expected}, "
+            f"not {self.config.get(key)!r}"
+        )
+
+    @cached_property
+    def _entries(self) -> dict[str, _Entry]:
+        index = self.files.json(_INDEX)
+        if index is None:
+            if self.files.find(_SINGLE_FILE) is None:
+                raise ModelError(
+                    f"{self.files.name} has neither {_SINGLE_FILE} nor {_INDEX}; "
+                    "only safetensors weights are supported"
+                )
+            return self._read_header(_SINGLE_FILE)
+
+        homes = index.get("weight_map")
+        if not isinstance(homes, dict) or not all(
+            isinstance(shard, str) and shard.endswith(".safetensors") for shard in homes.values()
+        ):
+            raise ModelError(
+                f"{self.files.name}: weight_map in {_INDEX} must map tensors to .safetensors files"
+            )
+        headers = {shard: self._read_header(shard) for shard in sorted(set(homes.values()))}
+        # An index can outlive a tensor, such as a tied lm_head. That matters only if it is needed.
+        return {name: headers[at][name] for name, at in homes.items() if name in headers[at]}
+
+    def _read_header(self, shard: str) -> dict[str, _Entry]:
+        path = self.files.find(shard)
+        if path is None:
+            raise ModelError(f"{self.files.name}: {shard} is named in {_INDEX} but missing")
+        try:
+            # The library checks that the tensors tile the file exactly, but hides their offsets.
+            with safe_open(path, "numpy", backend="pread"), path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                data_start = file.tell()
+        except SafetensorError as error:
+            raise ModelError(
+                f"{self.files.name}: {shard} is truncated or corrupt ({error})"
+            ) from error
+        except OSError as error:
+            raise ModelError(f"{self.files.name}: cannot read {shard}: {error}") from error
+        header.pop("__metadata__", None)
+        return {
+            name: _Entry(tuple(at["shape"]), at["dtype"], path, data_start + at["data_offsets"][0])
+            for name, at in header.items()
+        }

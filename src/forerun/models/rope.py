@@ -1,0 +1,122 @@
+"""Rotary position frequencies, from either spelling of a model's config."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import ModelError
+
+_Settings = dict[str, Any]
+_Frequencies = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True)
+class Rope:
+    frequencies: NDArray[np.float32]  # [head_dim / 2], radians per position
+    scale: float  # multiplies cos and sin
+
+
+def read_rope(config: dict[str, Any], head_dim: int) -> Rope:
+    settings = _gather(config)
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ModelError(f"RoPE type {kind!r} is not supported (supported: {', '.join(_KINDS)})")
+    if _positive(settings, "partial_rotary_factor", 1.0) != 1:
+        raise ModelError("a partial_rotary_factor other than 1 is not supported")
+    if head_dim % 2:
+        raise ModelError(f"RoPE needs an even head_dim, not {head_dim}")
+    if _positive(settings, "rope_theta") <= 1:
+        raise ModelError(f"rope_theta must be above 1, not {settings['rope_theta']}")
+    unscaled = _positive(settings, "rope_theta") ** (-np.arange(0, head_dim, 2) / head_dim)
+    frequencies, scale = _KINDS[kind](unscaled, settings)
+    return Rope(frequencies.astype(np.float32), scale)
+
+
+def _gather(config: _Settings) -> _Settings:
+    """One flat dict with no nulls. Later layers win, in the order that transformers gives them."""
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    nested = config.get(key) or {}
+    if not isinstance(nested, dict) or any(isinstance(value, dict) for value in nested.values()):
+        raise ModelError(f"{key} in config.json must be one flat object for all layers")
+    original = "original_max_position_embeddings"
+    layers = [
+        {"rope_theta": 10_000.0, original: config.get("max_position_embeddings")},
+        {
+            name: config.get(name)
+            for name in ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+        },
+        nested,
+        {original: config.get(original)},
+    ]
+    return {name: value for layer in layers for name, value in layer.items() if value is not None}
+
+
+def _positive(settings: _Settings, key: str, default: float | None = None) -> float:
+    value: Any = settings.get(key, default)
+    if type(value) not in (int, float) or not 0 < value < 1e308:
+        raise ModelError(f"the RoPE setting {key} must be a positive number, not {value!r}")
+    return float(value)
+
+
+def _default(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
+    return frequencies, 1.0
+
+
+def _linear(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
+    return frequencies / _positive(settings, "factor"), 1.0
+
+
+def _llama3(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
+    """Slow the pairs that turn few times over the trained context, and leave the fast ones."""
+    turns = frequencies * _positive(settings, "original_max_position_embeddings") / math.tau
+    few, many = _positive(settings, "low_freq_factor"), _positive(settings, "high_freq_factor")
+    slowed = 1 - _ramp(turns, few, many)
+    return _blend(frequencies, slowed, _positive(settings, "factor")), 1.0
+
+
+def _yarn(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
+    """Peng et al., arXiv 2309.00071. Published checkpoints ramp over the pair's index."""
+    context = _positive(settings, "original_max_position_embeddings")
+    if "factor" in settings:
+        factor = _positive(settings, "factor")
+    else:
+        factor = _positive(settings, "max_position_embeddings") / context
+    pairs = len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(context / (times * math.tau), settings["rope_theta"])
+
+    first = pair_that_turns(_positive(settings, "beta_fast", 32.0))
+    last = pair_that_turns(_positive(settings, "beta_slow", 1.0))
+    if settings.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    slowed = _ramp(np.arange(pairs, dtype=np.float64), max(first, 0), min(last, 2 * pairs - 1))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    scale = gain(1)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        scale = gain(_positive(settings, "mscale")) / gain(_positive(settings, "mscale_all_dim"))
+    return _blend(frequencies, slowed, factor), _positive(settings, "attention_factor", scale)
+
+
+def _ramp(values: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
+    """0 at `low` and 1 at `high`; a step if they are equal."""
+    return np.clip((values - low) / (high - low or 1e-3), 0, 1)
+
+
+def _blend(frequencies: _Frequencies, slowed: NDArray[np.float64], factor: float) -> _Frequencies:
+    return frequencies * (1 - slowed + slowed / factor)
+
+
+_KINDS: dict[str, Callable[[_Frequencies, _Settings], tuple[_Frequencies, float]]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
