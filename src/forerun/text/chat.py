@@ -1,0 +1,116 @@
+"""Chat templates, rendered in the dialect of Jinja that transformers defines."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from forerun.errors import ModelError, PromptError
+
+
+class ChatTemplate:
+    """A model's templates by name. Each is text or a file, and is compiled on first use."""
+
+    def __init__(
+        self, model: str, sources: Mapping[str, object], special_tokens: Mapping[str, str]
+    ) -> None:
+        self._model = model
+        self._sources = sources
+        self._defaults = {"tools": None, "documents": None, **special_tokens}
+        self._compiled: dict[str, tuple[str, jinja2.Template]] = {}
+
+    def render(self, messages: object, variables: Mapping[str, Any]) -> str:
+        for_tools = variables.get("tools") is not None and "tool_use" in self._sources
+        name = "tool_use" if for_tools else "default"
+        if name not in self._compiled:
+            self._compiled[name] = self._compile(self._sources.get(name))
+        source, template = self._compiled[name]
+
+        turns = _read_messages(messages)
+        for turn in turns:
+            # OpenAI's newer name for the system role, which few templates know.
+            if turn["role"] == "developer" and "developer" not in source:
+                turn["role"] = "system"
+        try:
+            return template.render({**self._defaults, **variables, "messages": turns})
+        except Exception as error:  # a template is a program, and can raise anything
+            reason = " ".join(str(error).split())
+            raise PromptError(f"the chat template rejected the conversation: {reason}") from error
+
+    def _compile(self, source: object) -> tuple[str, jinja2.Template]:
+        try:
+            text = source.read_text("utf-8-sig") if isinstance(source, Path) else source
+            if isinstance(text, str) and text:
+                return text, _environment().from_string(text)
+        except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+            reason = " ".join(str(error).split())
+            raise ModelError(f"{self._model}: cannot read the chat template: {reason}") from error
+        raise ModelError(f"{self._model} has no chat template; give it a plain prompt instead")
+
+
+def _read_messages(messages: object) -> list[dict[str, Any]]:
+    if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
+        raise PromptError("messages must be a list of at least one message")
+    return [_read_message(message, f"messages[{at}]") for at, message in enumerate(messages)]
+
+
+def _read_message(message: object, where: str) -> dict[str, Any]:
+    """A copy with plain text for content. Null fields go, as templates test for their presence."""
+    if not isinstance(message, Mapping):
+        raise PromptError(f"{where} must be an object with a role and content")
+    turn = {key: value for key, value in message.items() if value is not None}
+    if not isinstance(turn.get("role"), str) or not turn["role"]:
+        raise PromptError(f"{where} needs a role, such as 'user'")
+    content = turn.get("content", "" if turn.get("tool_calls") else None)
+    if isinstance(content, list | tuple):
+        content = "\n".join(
+            _read_part(part, f"{where}.content[{at}]") for at, part in enumerate(content)
+        )
+    if not isinstance(content, str):
+        raise PromptError(f"{where} needs content: a string or a list of text parts")
+    return turn | {"content": content}
+
+
+def _read_part(part: object, where: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise PromptError(f'{where} must be {{"type": "text", "text": "..."}}; only text is supported')
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and prints them unchanged."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment

@@ -1,0 +1,161 @@
+"""A model's tokenizer, as its tokenizer.json defines it."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import tokenizers
+
+from forerun.errors import ModelError, PromptError
+from forerun.text.chat import ChatTemplate
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(0x21, 0x100) if chr(byte).isprintable()]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - {*_PRINTABLE}))
+}
+
+
+class Files(Protocol):
+    """The files of a model."""
+
+    @property
+    def name(self) -> str: ...
+
+    def find(self, filename: str) -> Path | None: ...
+
+    def json(self, filename: str) -> dict[str, Any] | None: ...
+
+
+class Tokenizer:
+    def __init__(self, files: Files) -> None:
+        config = files.json("tokenizer_config.json") or {}
+        if "added_tokens_decoder" not in config:  # the older layout
+            config |= files.json("special_tokens_map.json") or {}
+        named = _named_tokens(config)
+        self._backend = _load(files, named.values())
+        self._template = ChatTemplate(files.name, _template_sources(files, config), named)
+        self._pieces: dict[int, bytes] = {}
+
+        vocabulary = self._backend.get_vocab()
+        self.size: int = max(vocabulary.values(), default=-1) + 1
+        self.eos_id: int | None = (
+            vocabulary.get(named["eos_token"]) if "eos_token" in named else None
+        )
+        # A normalizer can compose up to four characters into one. Characters that a tokenizer
+        # discards, such as spaces that an added token strips, are not counted.
+        composed = 1 if self._backend.normalizer is None else 4
+        self.longest_token_chars: int = composed * max(map(len, vocabulary), default=1)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(
+                f"the prompt is not valid Unicode: character {error.start} is a lone surrogate"
+            ) from None
+        # Only the batch calls release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        **template_kwargs: Any,
+    ) -> str:
+        variables = {**template_kwargs, "add_generation_prompt": add_generation_prompt}
+        return self._template.render(messages, variables)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = True,
+        **template_kwargs: Any,
+    ) -> list[int]:
+        text = self.render_chat(messages, add_generation_prompt, **template_kwargs)
+        return self.encode(text, add_special_tokens=False)  # the template writes its own
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without special tokens. Broken characters become U+FFFD."""
+        data = bytearray()
+        started = False
+        for token_id in ids:
+            data += self.piece(token_id) if started else self.opening_piece(token_id)
+            started = started or bool(self.piece(token_id))
+        return data.decode(errors="replace")
+
+    def piece(self, token_id: int) -> bytes:
+        """The bytes that a token adds to a text. Special and unknown ids add none."""
+        if token_id not in self._pieces:
+            self._pieces[token_id] = self._find_piece(token_id)
+        return self._pieces[token_id]
+
+    def opening_piece(self, token_id: int) -> bytes:
+        """Like `piece` for a text's first token, whose leading space SentencePiece drops."""
+        piece = self.piece(token_id)
+        alone = self._backend.decode([token_id]) if piece else ""
+        return piece if "\ufffd" in alone else alone.encode()
+
+    def _find_piece(self, token_id: int) -> bytes:
+        if not 0 <= token_id < self.size:
+            return b""
+        alone = self._backend.decode([token_id])
+        if "\ufffd" in alone:  # part of a character, which the library cannot give as bytes
+            token = self._backend.id_to_token(token_id) or ""
+            if match := _FALLBACK_BYTE.fullmatch(token):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in token):
+                return bytes(_BYTE_OF[character] for character in token)
+        # The second copy is decoded as it would be in the middle of a text.
+        return self._backend.decode([token_id, token_id])[len(alone) :].encode()
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, each saved as a string or as an object."""
+    named = {}
+    for key, value in config.items():
+        content = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(content, str):
+            named[key] = content
+    return named
+
+
+def _load(files: Files, special: Iterable[str]) -> tokenizers.Tokenizer:
+    path = files.find("tokenizer.json")
+    if path is None:
+        raise ModelError(f"{files.name} has no tokenizer.json")
+    try:
+        backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{files.name}: cannot read tokenizer.json: {error}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    # A fine-tune may promote an ordinary token in tokenizer_config.json alone.
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    backend.add_special_tokens(
+        [
+            token
+            for token in special
+            if token not in added and backend.token_to_id(token) is not None
+        ]
+    )
+    return backend
+
+
+def _template_sources(files: Files, config: dict[str, Any]) -> dict[str, object]:
+    """Chat templates by name, unchecked: a broken one must not stop plain generation."""
+    paths = {
+        "default": files.find("chat_template.jinja"),
+        "tool_use": files.find("additional_chat_templates/tool_use.jinja"),
+    }
+    if any(paths.values()):
+        return {name: path for name, path in paths.items() if path}
+    saved = config.get("chat_template")
+    if isinstance(saved, list):
+        entries = [entry for entry in saved if isinstance(entry, dict)]
+        return {str(entry.get("name")): entry.get("template") for entry in entries}
+    return dict(saved) if isinstance(saved, dict) else {"default": saved}
