@@ -1,0 +1,36 @@
+"""The `forerun` command. This file imports little, so that Ctrl-C is handled from the start."""
+
+import io
+import os
+import sys
+import warnings
+
+from forerun.cli import interrupts
+
+
+def main() -> None:
+    """Set up the process, run its command line, and exit."""
+    interrupts.make_fatal()
+    _quiet_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+
+    from forerun.cli.app import run
+
+    try:
+        status = run(sys.argv[1:])
+        interrupts.make_fatal()
+    except KeyboardInterrupt:
+        interrupts.leave()
+    if status:
+        # Text that a full disk or a closed pipe refused would be tried again at exit, loudly.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(status)
+
+
+def _quiet_libraries() -> None:
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not os.isatty(2):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")

@@ -1,0 +1,130 @@
+"""The flags that stand for the fields of `EngineConfig` and `SamplingParams`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from forerun.cli import jsontext
+from forerun.config import EngineConfig, SamplingParams
+from forerun.errors import OptionError
+
+System = Annotated[
+    str | None, typer.Option("--system", metavar="TEXT", help="A system message to start with.")
+]
+AsJson = Annotated[
+    bool,
+    typer.Option("--json", help="Print each result as a line of JSON. Logprobs imply this."),
+]
+
+
+class Flag(NamedTuple):
+    """How a field is typed on the command line. Its limits and default stay with the field."""
+
+    type: Any
+    metavar: str | None
+    help: str
+
+
+FLAGS: dict[type, dict[str, Flag]] = {
+    SamplingParams: {
+        "n": Flag(int, "N", "Choices to generate for each prompt."),
+        "temperature": Flag(float, "X", "0 is greedy. [default: the model's]"),
+        "top_p": Flag(float, "X", "Keep this much of the probability. [default: the model's]"),
+        "top_k": Flag(int, "N", "Keep the N likeliest tokens; 0 keeps all. [default: the model's]"),
+        "min_p": Flag(
+            float, "X", "Drop tokens under X times the likeliest. [default: the model's]"
+        ),
+        "seed": Flag(int, "N", "The same seed gives the same text. [default: random]"),
+        "max_tokens": Flag(int, "N", "Stop after N tokens. [default: the end of the context]"),
+        "min_tokens": Flag(int, "N", "Do not stop before N tokens."),
+        "stop": Flag(list[str], "TEXT", "Stop at this text. May be repeated."),
+        "stop_token_ids": Flag(list[int], "ID", "Stop at this token. May be repeated."),
+        "ignore_eos": Flag(bool, None, "Go on past the model's end-of-turn token."),
+        "repetition_penalty": Flag(
+            float, "X", "Above 1 discourages repeats. [default: the model's]"
+        ),
+        "presence_penalty": Flag(float, "X", "Subtract X from tokens already generated."),
+        "frequency_penalty": Flag(float, "X", "Subtract X for each time a token was generated."),
+        "logit_bias": Flag(str, "JSON", 'Add to the logits of tokens: {"42": -100}.'),
+        "logprobs": Flag(int, "N", "Give the logprobs of each token and of the N likeliest."),
+        "prompt_logprobs": Flag(int, "N", "The same for the prompt's tokens."),
+        "cache_salt": Flag(str, "TEXT", "Share cached prefixes only between equal salts."),
+    },
+    EngineConfig: {
+        "model": Flag(str, "MODEL", "A Hugging Face model name, or a folder."),
+        "quantization": Flag(str, "int8|int4", "The weights' format. [default: the checkpoint's]"),
+        "speculative_config": Flag(str, "JSON", 'How to draft. {"method": "naive"} is off.'),
+        "device": Flag(str, "auto|cpu", "Where the model runs."),
+        "threads": Flag(int, "N", "CPU threads. [default: the cores available]"),
+        "max_model_len": Flag(int, "N", "Tokens in a prompt and its reply. [default: the model's]"),
+        "max_num_seqs": Flag(int, "N", "The most choices that run at once."),
+        "max_num_batched_tokens": Flag(int, "N", "The most tokens in one pass."),
+        "kv_cache_tokens": Flag(int, "N", "The most tokens that the KV cache holds."),
+        "kv_cache_dtype": Flag(str, "auto|float16|float32", "The KV cache's format."),
+        "enable_prefix_caching": Flag(bool, None, "Reuse the work on prompts that start alike."),
+        "revision": Flag(str, "REF", "A branch, tag or commit of the model."),
+    },
+}
+
+
+def expand(command: Callable[..., None]) -> Callable[..., None]:
+    """Give `command` a flag for each field of its `EngineConfig` and `SamplingParams` parameters.
+
+    The command receives them built, so a bad option is refused before any model loads.
+    """
+    parameters = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in parameters if p.annotation in FLAGS}
+
+    @functools.wraps(command)
+    def call(**values: Any) -> None:
+        for name, group in groups.items():
+            fields = FLAGS[group].items()
+            values[name] = group(**{key: _read(key, flag, values.pop(key)) for key, flag in fields})
+        command(**values)
+
+    expanded = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups]
+    for group in groups.values():
+        expanded += [_parameter(f, FLAGS[group][f.name]) for f in dataclasses.fields(group)]
+    expanded.sort(key=lambda p: p.default is not p.empty)  # MODEL is the first argument
+    call.__signature__ = inspect.Signature(expanded)  # type: ignore[attr-defined]
+    call.__annotations__ = {p.name: p.annotation for p in expanded}
+    return call
+
+
+def reword(error: OptionError) -> str:
+    """The error's message, starting with the flag where it started with the field."""
+    message = str(error)
+    name = message.partition(" ")[0].removesuffix(":")
+    if name != "model" and any(name in group for group in FLAGS.values()):
+        return _spell(name) + message.removeprefix(name)
+    return message
+
+
+def _spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _parameter(field: dataclasses.Field[Any], flag: Flag) -> inspect.Parameter:
+    parameter = inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY)
+    if field.default is dataclasses.MISSING:
+        argument = typer.Argument(metavar=flag.metavar, help=flag.help)
+        return parameter.replace(annotation=Annotated[flag.type, argument])
+    spelling = _spell(field.name)
+    if flag.type is bool:
+        spelling += f"/--no-{spelling[2:]}"
+    default = field.default if isinstance(field.default, int | float | str) else None
+    option = typer.Option(spelling, metavar=flag.metavar, help=flag.help)
+    return parameter.replace(annotation=Annotated[flag.type | None, option], default=default)
+
+
+def _read(name: str, flag: Flag, value: Any) -> Any:
+    if flag.metavar != "JSON" or value is None:
+        return value
+    try:
+        return jsontext.parse(value)
+    except ValueError as error:
+        raise OptionError(f"{name}: {error}", name) from None

@@ -1,0 +1,57 @@
+"""`forerun generate`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from forerun.cli import batch, flags, terminal
+from forerun.cli.loading import load
+from forerun.cli.prompts import Framing, require_utf8
+from forerun.cli.reply import Reply
+from forerun.config import EngineConfig, SamplingParams
+from forerun.errors import OptionError, PromptError
+
+
+def generate(
+    params: SamplingParams,
+    config: EngineConfig,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help='Read from stdin if absent or "-".')
+    ] = None,
+    system: flags.System = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
+    ] = False,
+    as_json: flags.AsJson = False,
+    source: Annotated[
+        str | None,
+        typer.Option("--input", metavar="FILE", help='Prompts as JSON lines; "-" is stdin.'),
+    ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option("--output", metavar="FILE", help="The results of --input. [default: stdout]"),
+    ] = None,
+) -> None:
+    """Answer one prompt, or a file of them."""
+    framing = Framing(system, raw)
+    if source is not None:
+        if prompt is not None:
+            raise OptionError("give either PROMPT or --input, not both")
+        failures = batch.run(config, params, framing, source, "-" if target is None else target)
+        raise typer.Exit(1 if failures else 0)
+    if target is not None:
+        raise OptionError("--output needs --input; redirect stdout to save a single reply")
+    text = _read_stdin(raw) if prompt is None or prompt == "-" else prompt
+    if not text:
+        raise PromptError("the prompt is empty; give it as an argument or on stdin")
+    require_utf8(text, "the prompt")
+    Reply().print(load(config), framing.text(text), params, as_json)
+
+
+def _read_stdin(raw: bool) -> str:
+    if sys.stdin.isatty():
+        terminal.note("Type the prompt, then Enter and Ctrl-D.")
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    # The newline that ends a file or an `echo` is no part of a message. Raw text stays exact.
+    return text if raw else text.removesuffix("\n").removesuffix("\r")

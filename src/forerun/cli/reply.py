@@ -1,0 +1,42 @@
+"""Runs one prompt and prints its reply."""
+
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+from forerun.cli import jsontext, results, terminal
+from forerun.config import SamplingParams
+
+if TYPE_CHECKING:
+    from forerun.driver import Driver
+
+
+class Reply:
+    """`text` is the first choice so far, and stays readable after an interrupt."""
+
+    def __init__(self) -> None:
+        self.text = ""
+
+    def print(self, driver: "Driver", prompt: Any, params: SamplingParams, as_json: bool) -> None:
+        as_json |= params.logprobs is not None or params.prompt_logprobs is not None
+        request = driver.prepare(prompt, params)
+        if not as_json:
+            terminal.write(_heading(0, params.n))
+        with closing(driver.run([request])) as deltas:
+            for delta in deltas:
+                result = delta.result
+                if delta.index == 0:
+                    self.text += delta.text
+                    if not as_json:
+                        terminal.write(delta.text)
+        assert result is not None
+        if as_json:
+            terminal.write(jsontext.line(results.as_row(result)))
+        else:
+            terminal.write("\n")
+            for output in result.outputs[1:]:
+                terminal.write(f"{_heading(output.index, params.n)}{output.text}\n")
+        terminal.note(results.summary(result, driver.isa))
+
+
+def _heading(index: int, choices: int) -> str:
+    return f"--- choice {index + 1} of {choices} ---\n" if choices > 1 else ""

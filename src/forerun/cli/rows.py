@@ -1,0 +1,49 @@
+"""One line of an --input file."""
+
+import dataclasses
+from typing import Any
+
+from forerun.cli import jsontext
+from forerun.cli.prompts import Framing, require_utf8
+from forerun.config import SamplingParams
+from forerun.config.checks import brief, suggestion
+from forerun.errors import OptionError, PromptError
+
+_PROMPTS = ("prompt", "messages", "prompt_token_ids")
+_OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+_FIELDS = ("id", *_PROMPTS, *_OPTIONS)
+
+
+def parse(line: str) -> dict[str, Any]:
+    """The row's fields, less the null ones: tables are exported with a null in each gap."""
+    require_utf8(line, "the row")
+    try:
+        row = jsontext.parse(line)
+    except ValueError as error:
+        raise PromptError(str(error)) from None
+    if isinstance(row, str):
+        return {"prompt": row}
+    if not isinstance(row, dict):
+        raise PromptError(f"a row must be a JSON object or string, not {brief(row)}")
+    return {key: value for key, value in row.items() if value is not None}
+
+
+def interpret(
+    row: dict[str, Any], defaults: SamplingParams, framing: Framing
+) -> tuple[Any, SamplingParams]:
+    """The row's prompt and options."""
+    for key in row:
+        if key not in _FIELDS:
+            hint = suggestion(key, _FIELDS) or "; put data of your own in 'id'"
+            raise OptionError(f"unknown field {brief(key)}{hint}", key)
+    params = dataclasses.replace(defaults, **{key: row[key] for key in _OPTIONS if key in row})
+    match [(key, row[key]) for key in _PROMPTS if key in row]:
+        case [("prompt", str(text))]:
+            return framing.text(text), params
+        case [("prompt", other)]:
+            raise PromptError(f"prompt must be a string, not {brief(other)}")
+        case [("messages", messages)]:
+            return framing.conversation(messages), params
+        case [("prompt_token_ids", ids)]:
+            return {"prompt_token_ids": ids}, params
+    raise PromptError("a row must have exactly one of prompt, messages and prompt_token_ids")
