@@ -1,0 +1,335 @@
+import json
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+import pytest
+import tokenizers
+from tiny_models import CHATML, CORPUS, EOS_ID, write_tiny_tokenizer
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from forerun.errors import ModelError, PromptError
+from forerun.models.source import locate
+from forerun.text import TextStream, Tokenizer
+
+TEXTS = [
+    "",
+    " ",
+    "The sky is blue.",
+    "  two  spaces,\ttabs\n\nand 12 digits ",
+    "naïve 🙂👩‍👩‍👧 𠮷野家 \ufffd \x00\x7f\xa0\xad",
+]
+USER = {"role": "user", "content": "Why is the sky blue? 🙂"}
+CONVERSATION = [
+    {"role": "system", "content": " Be brief. "},
+    USER,
+    {"role": "assistant", "content": "Air scatters <blue> light."},
+    {"role": "user", "content": "And at dusk?"},
+]
+TOOLS = [{"type": "function", "function": {"name": "météo", "description": "a < b & 'c'"}}]
+
+# Every part of the dialect that published templates lean on.
+DEMANDING = """\
+{{- bos_token }}
+{% set state = namespace(turns=0) %}
+{% if strftime_now is defined %}Century {{ strftime_now('%Y')[:2] }}{% endif %}
+{% if tools is not none %}
+    {{ tools | tojson }} {{ tools[0] | tojson(indent=2) }}
+{% endif %}
+{% for turn in messages %}
+    {% if turn.role == 'system' %}{% continue %}{% endif %}
+    {% if (turn.role == 'user') != (state.turns is even) %}
+        {{ raise_exception('Roles must\nalternate') }}
+    {% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {% if turn.role == 'assistant' %}
+        {% generation %}{{ loop.index }} {{ turn.content | trim + eos_token }}{% endgeneration %}
+    {% else %}
+        [{{ turn['content'].strip() }}]
+    {% endif %}
+    {% if state.turns == limit %}{% break %}{% endif %}
+{% endfor %}
+{% if add_generation_prompt %}Reply:{% endif %}
+"""
+
+
+def write_sentencepiece_tokenizer(folder: Path) -> Path:
+    """In the manner of Llama 2: a BOS, a space before the text, and bytes for rare characters."""
+    trained = tokenizers.Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    reserved = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(vocab_size=360, special_tokens=reserved, show_progress=False)
+    trained.train_from_iterator([CORPUS], trainer)
+    merges = [tuple(pair) for pair in json.loads(trained.to_str())["model"]["merges"]]
+
+    backend = tokenizers.Tokenizer(models.BPE(trained.get_vocab(), merges, byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", left=1),
+        ]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>"
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(params=[write_tiny_tokenizer, write_sentencepiece_tokenizer])
+def either(request: pytest.FixtureRequest, tmp_path: Path) -> Path:
+    return request.param(tmp_path)
+
+
+@pytest.fixture
+def folder(tmp_path: Path) -> Path:
+    return write_tiny_tokenizer(tmp_path)
+
+
+def load(folder: Path) -> Tokenizer:
+    return Tokenizer(locate(str(folder), None))
+
+
+def configure(folder: Path, **changes: Any) -> None:
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def with_template(folder: Path, template: str) -> Tokenizer:
+    (folder / "chat_template.jinja").write_text(template)
+    return load(folder)
+
+
+def assert_same_chat(folder: Path, **options: Any) -> None:
+    options = {"add_generation_prompt": True, **options}
+    oracle = AutoTokenizer.from_pretrained(folder)
+    expected = oracle.apply_chat_template(CONVERSATION, return_dict=False, **options)
+    assert load(folder).encode_chat(CONVERSATION, **options) == expected
+
+
+def test_ids_and_text_match_transformers(either: Path) -> None:
+    tokenizer, oracle = load(either), AutoTokenizer.from_pretrained(either)
+    assert (tokenizer.size, tokenizer.eos_id) == (len(oracle), oracle.eos_token_id)
+    for text in [*TEXTS, f"one{oracle.eos_token} two"]:
+        for special in True, False:
+            ids = oracle.encode(text, add_special_tokens=special)
+            assert tokenizer.encode(text, add_special_tokens=special) == ids
+            assert tokenizer.decode(ids) == oracle.decode(ids, skip_special_tokens=True)
+
+
+def test_saved_truncation_and_padding_are_off(folder: Path) -> None:
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    expected = backend.encode(CORPUS).ids
+    backend.enable_truncation(4)
+    backend.enable_padding(length=1000)
+    backend.save(str(folder / "tokenizer.json"))
+    assert load(folder).encode(CORPUS) == expected
+
+
+def test_the_older_layout_of_special_tokens(folder: Path) -> None:
+    (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "he"}}')
+    tokenizer, oracle = load(folder), AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.eos_id == oracle.eos_token_id != EOS_ID
+    assert tokenizer.encode(CORPUS) == oracle.encode(CORPUS)
+
+
+def test_no_token_covers_more_than_the_bound(folder: Path) -> None:
+    tokenizer = load(folder)
+    text = "<|endoftext|>" * 9
+    assert len(tokenizer.encode(text)) * tokenizer.longest_token_chars >= len(text)
+
+
+def test_a_lone_surrogate_is_refused(folder: Path) -> None:
+    with pytest.raises(PromptError, match="character 2"):
+        load(folder).encode("ab\udc80")
+
+
+def test_a_broken_or_missing_tokenizer_is_named(folder: Path) -> None:
+    (folder / "tokenizer.json").write_text("{")
+    with pytest.raises(ModelError, match=r"cannot read tokenizer\.json"):
+        load(folder)
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"add_generation_prompt": False}, {"tools": TOOLS}, {"limit": 2}]
+)
+def test_the_template_dialect_matches_transformers(either: Path, options: dict[str, Any]) -> None:
+    with_template(either, DEMANDING)
+    assert_same_chat(either, **options)
+
+
+@pytest.mark.parametrize(("in_file", "in_config"), [(True, False), (False, True), (True, True)])
+def test_where_the_template_is_kept(folder: Path, in_file: bool, in_config: bool) -> None:
+    if not in_file:
+        (folder / "chat_template.jinja").unlink()
+    if in_config:
+        configure(folder, chat_template=DEMANDING)
+    assert_same_chat(folder)
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_named_templates(folder: Path, as_files: bool) -> None:
+    oracle = AutoTokenizer.from_pretrained(folder)
+    oracle.chat_template = {"tool_use": DEMANDING, "default": CHATML}
+    (folder / "chat_template.jinja").unlink()
+    oracle.save_pretrained(folder, save_jinja_files=as_files)
+    assert_same_chat(folder)
+    assert_same_chat(folder, tools=TOOLS)
+
+
+@pytest.mark.parametrize(("template", "cause"), [(None, "has no"), ("{% if", "cannot read the")])
+def test_a_missing_or_broken_template_stops_chat_alone(
+    folder: Path, template: str | None, cause: str
+) -> None:
+    (folder / "chat_template.jinja").unlink()
+    configure(folder, chat_template=template)
+    tokenizer = load(folder)
+    assert tokenizer.decode(tokenizer.encode("blue")) == "blue"
+    with pytest.raises(ModelError, match=f"{cause} chat template"):
+        tokenizer.encode_chat([USER])
+
+
+def test_a_template_can_reject_a_conversation(folder: Path) -> None:
+    with pytest.raises(PromptError, match="Roles must alternate"):
+        with_template(folder, DEMANDING).encode_chat([USER, USER])
+
+
+@pytest.mark.parametrize("template", ["{{ messages.__class__.__name__ }}", "{{ messages.pop() }}"])
+def test_templates_run_in_a_sandbox(folder: Path, template: str) -> None:
+    with pytest.raises(PromptError, match="unsafe"):
+        with_template(folder, template).render_chat([USER])
+
+
+def test_openai_message_shapes(folder: Path) -> None:
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    messages = [
+        {"role": "developer", "content": parts, "name": None},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": "1"}]},
+    ]
+    assert json.loads(with_template(folder, "{{ messages | tojson }}").render_chat(messages)) == [
+        {"role": "system", "content": "a\nb"},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]},
+    ]
+    aware = with_template(folder, "{{ messages[0].role == 'developer' }}")
+    assert aware.render_chat(messages) == "True"
+
+
+@pytest.mark.parametrize(
+    ("messages", "named"),
+    [
+        ([], "at least one"),
+        ("hello", "must be a list"),
+        (USER, "must be a list"),
+        ([USER, "hello"], r"messages\[1\] must be an object"),
+        ([USER, {"content": "hello"}], r"messages\[1\] needs a role"),
+        ([{"role": "user"}], r"messages\[0\] needs content"),
+        ([{"role": "user", "content": 3}], r"messages\[0\] needs content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], r"messages\[0\]\.content\[0\]"),
+    ],
+)
+def test_a_malformed_message_is_named(folder: Path, messages: Any, named: str) -> None:
+    with pytest.raises(PromptError, match=named):
+        load(folder).encode_chat(messages)
+
+
+def pieces(stream: TextStream, ids: list[int]) -> list[str]:
+    return [*map(stream.push, ids), stream.finish()]
+
+
+def spelled(tokenizer: Tokenizer, text: str) -> list[int]:
+    """One token for each character."""
+    return [token for character in text for token in tokenizer.encode(character)]
+
+
+def test_a_reply_continues_its_prompt_at_any_cut(either: Path) -> None:
+    tokenizer, oracle = load(either), AutoTokenizer.from_pretrained(either)
+    ids = tokenizer.encode("The sky is  blue,\nand 12 more")
+    for cut in range(len(ids)):
+        reply = "".join(pieces(TextStream(tokenizer, ids[:cut], ()), ids[cut:]))
+        prompt = oracle.decode(ids[:cut], skip_special_tokens=True)
+        assert prompt + reply == "The sky is  blue,\nand 12 more"
+
+
+def test_split_characters_are_held_until_whole(either: Path) -> None:
+    tokenizer = load(either)
+    text = "a🙂𠮷é👩‍👧"
+    ids = tokenizer.encode(text)
+    for length in range(len(ids) + 1):
+        *released, rest = pieces(TextStream(tokenizer, [], ()), ids[:length])
+        assert text.startswith("".join(released))
+        assert rest in ("", "\ufffd")
+        assert "".join(released) + rest == tokenizer.decode(ids[:length])
+    assert "".join(released) == text
+
+
+def test_random_ids_stream_as_the_library_decodes_them(folder: Path) -> None:
+    tokenizer = load(folder)
+    oracle = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    rng = random.Random(0)
+    for _ in range(300):
+        ids = rng.choices(range(tokenizer.size + 20), k=24)  # with special and unknown ids
+        stream = TextStream(tokenizer, ids[:4], ())
+        assert "".join(pieces(stream, ids[4:])) == oracle.decode(ids[4:])
+
+
+def test_a_prompt_that_ends_inside_a_character(either: Path) -> None:
+    tokenizer = load(either)
+    prompt = tokenizer.encode("a🙂")[:-1]
+    reply = tokenizer.encode("blue sky", add_special_tokens=False)
+    assert "".join(pieces(TextStream(tokenizer, prompt, ()), reply)).strip() == "blue sky"
+
+
+def test_only_a_possible_stop_is_held(folder: Path) -> None:
+    tokenizer = load(folder)
+    stream = TextStream(tokenizer, [], ("aab", ""))
+    released = pieces(stream, spelled(tokenizer, "xaaacaa"))
+    assert released == ["x", "", "", "a", "aac", "", "", "aa"]
+    assert stream.stopped_by is None
+
+
+def test_stop_strings_against_a_search_of_the_whole_text(folder: Path) -> None:
+    tokenizer = load(folder)
+    rng = random.Random(0)
+    words = [" the", " t", "he", "t", "h", "e", " "]
+    for _ in range(500):
+        ids = tokenizer.encode("".join(rng.choices(words, k=12)))
+        stop = tuple("".join(rng.choices("the ", k=rng.randint(1, 4))) for _ in range(3))
+        min_tokens = rng.randrange(5)
+        stream = TextStream(tokenizer, [], stop)
+        released, text, matches = "", "", []
+        for count, token in enumerate(ids):
+            released += stream.push(token, may_stop=count >= min_tokens)
+            seen, text = len(text), tokenizer.decode(ids[: count + 1])
+            matches = [
+                (start, string)
+                for string in stop
+                for start in range(len(text))
+                if count >= min_tokens and text.startswith(string, start)
+                if start + len(string) > seen
+            ]
+            if matches:
+                break
+        cut, string = min(matches, default=(len(text), None))
+        assert (released + stream.finish(), stream.stopped_by) == (text[:cut], string)
+
+
+def test_the_cost_of_a_token_does_not_grow(folder: Path) -> None:
+    """Unfinished characters and special tokens are what make a windowed decoder quadratic."""
+    tokenizer = load(folder)
+    stream = TextStream(tokenizer, [], ("\ufffd\ufffdx",))
+    ids = [tokenizer.encode("🙂")[0], EOS_ID] * 200
+    seconds = []
+    for _ in range(100):
+        start = time.thread_time()
+        for token in ids:
+            stream.push(token)
+        seconds.append(time.thread_time() - start)
+    assert min(seconds[-10:]) < 5 * min(seconds[:10])
