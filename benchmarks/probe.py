@@ -1,0 +1,106 @@
+"""Measurements below the public API: single passes, raw logits, and the machine's limits."""
+
+import ctypes
+import mmap
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from forerun import LLM
+from forerun.batch import Slot
+from forerun.pages import PAGE_TOKENS, pages_for
+
+_READ_BYTES = 1 << 30  # far beyond any cache
+_CHUNK = 512
+
+
+class Probe:
+    def __init__(self, model: str, quantization: str | None, threads: int) -> None:
+        self.llm = LLM(
+            model,
+            quantization=quantization,
+            threads=threads,
+            speculative_config={"method": "naive"},
+            enable_prefix_caching=False,
+        )
+        self.isa = self.llm.isa
+        self._threads = threads
+        self._runner = runner = self.llm._driver.engine.runner
+        self.weight_bytes = runner.weight_bytes
+        self.weight_count = runner.model.weight_count
+        self.kv_bytes_per_token = runner.page_bytes // PAGE_TOKENS
+        self._written = 0
+
+    def step_seconds(self, rows: int, context: int) -> float:
+        """One whole pass over a chain, with logits for every row."""
+        self._write_cache(context + rows)
+        pages = range(pages_for(context + rows))
+        slot = Slot(range(100, 100 + rows), context, pages, rows, range(-1, rows - 1))
+        start = time.perf_counter()
+        self._runner.run([slot])
+        return time.perf_counter() - start
+
+    def take_profile(self) -> dict[str, float]:
+        """Seconds in each kind of operation since the last call."""
+        return dict(self._runner.forward.program.take_profile())
+
+    def logits(self, token_ids: Sequence[int]) -> np.ndarray:
+        ids, pages = list(token_ids), range(pages_for(len(token_ids)))
+        chunks = [(at, ids[at : at + _CHUNK]) for at in range(0, len(ids), _CHUNK)]
+        slots = [Slot(chunk, at, pages, len(chunk)) for at, chunk in chunks]
+        return np.concatenate([self._runner.run([slot]).numpy().copy() for slot in slots])
+
+    def read_bandwidth(self) -> float:
+        """Bytes a second, by the best of several ways to read."""
+        memory = mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        data = np.frombuffer(memory, np.uint8)
+        data[:] = 1
+        share = _READ_BYTES // self._threads // 4096 * 4096
+
+        def rate(streams: int, ahead: int) -> float:
+            def read(thread: int) -> int:
+                start = ctypes.c_void_p(data.ctypes.data + thread * share)
+                _limits().read_all(start, ctypes.c_size_t(share), streams, ahead)
+                return share
+
+            return float(np.median([self._rate(read) for _ in range(3)]))
+
+        return max(rate(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 1024, 4096))
+
+    def int8_peak(self) -> float:
+        """Multiply-adds a second, from registers."""
+        rounds = ctypes.c_int64(20_000_000)
+        return max(self._rate(lambda _: _limits().multiply_bytes(rounds)) for _ in range(5))
+
+    def _rate(self, work: Callable[[int], int]) -> float:
+        _limits()
+        with ThreadPoolExecutor(self._threads) as pool:
+            start = time.perf_counter()
+            return sum(pool.map(work, range(self._threads))) / (time.perf_counter() - start)
+
+    def _write_cache(self, tokens: int) -> None:
+        """Pages that were never written all read from one page of zeros, which is too fast."""
+        if not self._written:
+            self._runner.run([Slot(range(100, 100 + PAGE_TOKENS), 0, [0], 1)])
+            self._written = PAGE_TOKENS
+        places = range(self._written, pages_for(tokens) * PAGE_TOKENS)
+        self._runner.cache.copy([place % PAGE_TOKENS for place in places], places)
+        self._written = max(self._written, places.stop)
+
+
+@cache
+def _limits() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        library, source = f"{folder}/limits.so", Path(__file__).with_name("limits.cpp")
+        flags = ["-O2", "-march=native", "-shared", "-fPIC"]
+        subprocess.run(["c++", *flags, source, "-o", library], check=True)
+        loaded = ctypes.CDLL(library)
+    loaded.multiply_bytes.restype = ctypes.c_int64
+    return loaded

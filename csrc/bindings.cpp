@@ -1,0 +1,220 @@
+// The module forerun.backends.cpu._native. Array shapes are checked here, and contents by the callee.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "draw.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace forerun;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+template <class T, int Dimensions>
+using Optional = std::optional<Array<T, Dimensions>>;
+
+template <class T>
+std::span<const T> span_of(const Array<T, 1>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+std::vector<T> vector_of(const Array<T, 1>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+template <class T>
+const T* per_slot(const Optional<T, 1>& array, size_t slots) {
+  require(!array || array->size() == slots, "every array needs one entry for each slot");
+  return array ? array->data() : nullptr;
+}
+
+template <class T>
+SlotArray<T> per_slot(const Optional<T, 2>& array, size_t slots) {
+  static const T kNothing{};  // an empty array is still a given one
+  if (!array) return {};
+  require(array->shape(0) == slots, "every array needs one row for each slot");
+  return {array->size() ? array->data() : &kNothing, static_cast<int64_t>(array->shape(1))};
+}
+
+// A read-only view that keeps its batch alive.
+template <class T>
+auto field(std::vector<T> Batch::*member) {
+  return [member](const Batch& batch) {
+    return nb::ndarray<nb::numpy, const T>((batch.*member).data(), {(batch.*member).size()});
+  };
+}
+
+void bind_preprocess(nb::module_& module) {
+  nb::class_<Batch>(module, "Batch")
+      .def_ro("tree_depth", &Batch::tree_depth)
+      .def_prop_ro("ids", field(&Batch::ids))
+      .def_prop_ro("slot_of_token", field(&Batch::slot_of_token))
+      .def_prop_ro("token_starts", field(&Batch::token_starts))
+      .def_prop_ro("positions", field(&Batch::positions))
+      .def_prop_ro("mask_offsets", field(&Batch::mask_offsets))
+      .def_prop_ro("output_starts", field(&Batch::output_starts))
+      .def_prop_ro("output_rows", field(&Batch::output_rows))
+      .def_prop_ro("ancestors", field(&Batch::ancestors))
+      .def_prop_ro("cache_entries", field(&Batch::cache_entries));
+
+  module.def(
+      "preprocess",
+      [](Array<int32_t, 1> fed, Array<int32_t, 1> prefill, Array<int32_t, 1> cached,
+         Optional<int32_t, 1> outputs, Optional<bool, 1> paused, Optional<int64_t, 2> input_ids,
+         Optional<int64_t, 2> draft_tokens, Optional<int32_t, 2> draft_parents,
+         Optional<int32_t, 2> prefill_last_seen, Optional<int32_t, 2> pages, int window,
+         std::optional<int64_t> token_bound) {
+        const size_t slots = fed.size();
+        require(slots <= 1 << 24, "the table has too many slots");
+        require(token_bound.value_or(0) >= 0, "the token count given is negative");
+        return preprocess({
+            .slots = static_cast<int>(slots),
+            .fed = fed.data(),
+            .prefill = per_slot(Optional<int32_t, 1>(prefill), slots),
+            .cached = per_slot(Optional<int32_t, 1>(cached), slots),
+            .outputs = per_slot(outputs, slots),
+            .paused = per_slot(paused, slots),
+            .input_ids = per_slot(input_ids, slots),
+            .draft_tokens = per_slot(draft_tokens, slots),
+            .draft_parents = per_slot(draft_parents, slots),
+            .prefill_last_seen = per_slot(prefill_last_seen, slots),
+            .pages = per_slot(pages, slots),
+            .window = window,
+            .token_bound = token_bound.value_or(-1),
+        });
+      },
+      "fed"_a, "prefill"_a, "cached"_a, nb::kw_only(), "outputs"_a = nb::none(), "paused"_a = nb::none(),
+      "input_ids"_a = nb::none(), "draft_tokens"_a = nb::none(), "draft_parents"_a = nb::none(),
+      "prefill_last_seen"_a = nb::none(), "pages"_a = nb::none(), "window"_a = 0,
+      "token_bound"_a = nb::none());
+}
+
+void bind_cpu(nb::module_& module) {
+  nb::class_<Kernels>(module, "Kernels")
+      .def_ro("name", &Kernels::name)
+      .def_static(
+          "from_capsule",
+          [](nb::capsule capsule) {
+            require(capsule.name() && !std::strcmp(capsule.name(), "forerun.Kernels"), "not a table of kernels");
+            return static_cast<const Kernels*>(capsule.data());
+          },
+          nb::rv_policy::reference);
+  module.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
+  nb::class_<Cpu>(module, "Cpu").def(nb::init<const Kernels&, int>());
+}
+
+void bind_storage(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("f32", Format::f32)
+      .value("f16", Format::f16)
+      .value("bf16", Format::bf16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, bool>())
+      .def_prop_ro("bytes", &Matrix::bytes)
+      .def("fill_bytes",
+           [](Matrix& matrix, int part, int first, Array<uint8_t, 2> rows, Format source) {
+             const size_t size = source == Format::f32 ? 4 : 2;
+             require(rows.shape(1) == matrix.inputs() * size && rows.shape(0) <= size_t(matrix.outputs()),
+                     "the rows have the wrong shape");
+             require(reinterpret_cast<uintptr_t>(rows.data()) % size == 0, "the rows are misaligned");
+             nb::gil_scoped_release released;
+             return matrix.fill(part, first, rows.data(), static_cast<int>(rows.shape(0)), source);
+           })
+      .def("set_bias", [](Matrix& matrix, int part, Array<float, 1> bias) {
+        require(bias.size() == size_t(matrix.outputs()), "the bias has the wrong length");
+        nb::gil_scoped_release released;
+        matrix.set_bias(part, bias.data());
+      });
+
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int>())
+      .def_static("page_bytes", &KvCache::page_bytes)
+      .def("copy", [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
+        require(from.size() == to.size(), "each source needs one target");
+        nb::gil_scoped_release released;
+        cache.copy(from.data(), to.data(), from.size());
+      });
+}
+
+void bind_program(nb::module_& module) {
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Cpu>>())
+      .def("input", &Program::input)
+      .def("embed", &Program::embed)
+      .def("rms_norm",
+           [](Program& program, int x, Array<float, 1> weight, float epsilon) {
+             return program.rms_norm(x, vector_of(weight), epsilon);
+           })
+      .def("linear", &Program::linear, "x"_a, "matrix"_a, "residual"_a = nb::none())
+      .def("rotations",
+           [](Program& program, Array<float, 1> frequencies, float scale) {
+             return program.rotations(vector_of(frequencies), scale);
+           })
+      .def("rope", &Program::rope)
+      .def("attention", &Program::attention)
+      .def("output_rows", &Program::output_rows)
+      .def("finish", &Program::finish)
+      .def("result_shape", &Program::result_shape)
+      .def("take_profile", &Program::take_profile, nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "run",
+          [](Program& program, const Batch& batch,
+             nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result, Optional<float, 2> input,
+             bool hears_signals) {
+            require(program.result_shape(batch) == std::pair(result.shape(0), result.shape(1)),
+                    "the result array has the wrong shape");
+            nb::gil_scoped_release released;
+            program.run(batch, input ? input->data() : nullptr, input ? input->size() : 0, result.data(), [=] {
+              if (!hears_signals) return;
+              nb::gil_scoped_acquire acquired;
+              if (PyErr_CheckSignals()) throw nb::python_error();
+            });
+          },
+          "batch"_a, "result"_a.noconvert(), "input"_a.none(), "hears_signals"_a);
+}
+
+void bind_sampling(nb::module_& module) {
+  module.def("noise", noise);
+  module.def("adjust", [](Array<float, 1> logits, Array<int32_t, 1> bias_ids, Array<float, 1> bias_values,
+                          Array<int32_t, 1> history, size_t prompt_length, float repetition, float frequency,
+                          float presence) {
+    std::vector<float> result = adjust(span_of(logits), {span_of(bias_ids), span_of(bias_values), span_of(history),
+                                                         prompt_length, repetition, frequency, presence});
+    return nb::ndarray<nb::numpy, float>(result.data(), {result.size()}).cast(nb::rv_policy::copy);
+  });
+  module.def("draw", [](const Kernels& kernels, Array<float, 1> logits, float temperature, float min_p, int top_k,
+                        float top_p, uint64_t seed, uint64_t position) {
+    return draw(kernels, span_of(logits), {temperature, min_p, top_k, top_p}, seed, position);
+  });
+  module.def("logprobs", [](const Kernels& kernels, Array<float, 1> logits, int token, int count) {
+    return logprobs(kernels, span_of(logits), token, count);
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // An engine that is still alive at exit is no leak worth a page on the user's terminal.
+  nb::set_leak_warnings(false);
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  bind_preprocess(module);
+  bind_cpu(module);
+  bind_storage(module);
+  bind_program(module);
+  bind_sampling(module);
+}

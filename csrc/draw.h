@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "kernels.h"
+
+namespace forerun {
+
+// Changes to a row of logits, applied in the order of the members.
+struct Adjustments {
+  std::span<const int32_t> bias_ids;
+  std::span<const float> bias_values;  // minus infinity bans a token
+  std::span<const int32_t> history;    // the prompt, then the reply so far
+  size_t prompt_length = 0;
+  float repetition_penalty = 1, frequency_penalty = 0, presence_penalty = 0;
+};
+
+struct Filters {
+  float temperature;  // 0 is greedy
+  float min_p;
+  int top_k;  // 0 is off
+  float top_p;
+};
+
+std::vector<float> adjust(std::span<const float> logits, const Adjustments& adjustments);
+
+// Gumbel noise, as a function of its three arguments alone.
+double noise(uint64_t seed, uint64_t position, int token);
+
+// The argmax of logits / temperature + noise over the tokens that the filters leave, with ties to
+// the lower id; -1 if the largest logit is not finite.
+int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters, uint64_t seed,
+         uint64_t position);
+
+// (token, logprob, rank) for `token`, and then for the others among the `count` likeliest.
+using Ranked = std::vector<std::tuple<int, float, int>>;
+Ranked logprobs(const Kernels& kernels, std::span<const float> logits, int token, int count);
+
+}  // namespace forerun

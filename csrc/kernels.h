@@ -1,0 +1,105 @@
+// The table of kernels that each instruction set fills in, and the plain data that they take.
+//
+// Nothing here may define a function: the linker could keep the copy that was compiled for an
+// instruction set which the machine lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace forerun {
+
+constexpr int kGroup = 32;       // inputs that share a scale; also the unit of padding
+constexpr int kPageTokens = 32;  // tokens in a page of the KV cache
+constexpr int kMaxTreeRows = 128;
+constexpr int kMaxBlockRows = 96;     // rows in one matrix task
+constexpr int kMaxQueries = 48;       // queries in one attention task
+constexpr int kSegmentTokens = 128;   // keys between two updates of a running softmax
+
+enum class Format { f32, f16, bf16, int8, int4 };
+
+// A weight matrix, stored as panels of two strips of output columns, one column per vector lane.
+// A panel is one block for each group of inputs.
+struct MatrixView {
+  char* blocks;
+  const float* bias;  // in the order of the panels' columns, or null
+  int inputs;
+  int groups;
+  int outputs;
+  bool gated;  // a panel's first strip is the gate of its second
+};
+
+// Rows of input as a format's kernel reads them: [tile, group, row in the tile].
+struct PreparedRows {
+  char* blocks;
+  float* scales;
+};
+
+struct MatrixTask {
+  int first_row, rows;  // first_row starts a tile
+  int first_panel, panels;
+  const float* residual;  // or null
+  float* output;
+};
+
+struct MatrixKernels {
+  int block_bytes;
+  int input_block_bytes;
+  int tile_rows;
+  // Returns false if a weight is not finite.
+  bool (*pack_strip)(const MatrixView&, int strip, const void* rows, int count, Format source);
+  void (*read_column)(const MatrixView&, int column, float* weights);
+  void (*prepare_row)(const MatrixView&, const float* input, int row, const PreparedRows&);
+  void (*multiply)(const MatrixView&, const PreparedRows&, const MatrixTask&);
+};
+
+// One head of one layer in page 0 of the cache. Keys are [dimension, token], so that a score needs
+// no sum across lanes. Values follow as [dimension / kGroup, token, dimension % kGroup].
+struct HeadView {
+  char* data;
+  size_t page_stride;
+  int head_dim;
+  int padded_dim;
+};
+
+// Some of the queries of one slot that share a key-value head. Query i is head i % group of the
+// slot's row i / group, and the pointers are those of the slot's first row.
+struct AttentionTask {
+  HeadView head;
+  const int32_t* pages;
+  int cached, fed;
+  int first_query, queries, group;
+  const float* input;
+  size_t input_stride;
+  float* output;
+  size_t output_stride;
+  const int32_t* mask_offsets;
+  const int32_t* ancestors;  // null for a chain
+  int tree_depth;
+  float scale;
+  float* scratch;  // 2 * kMaxQueries * padded_dim
+};
+
+struct CacheKernels {
+  void (*store)(const HeadView&, int entry, const float* key, const float* value);
+  void (*attend)(const AttentionTask&);
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;
+  MatrixKernels matrix[5];  // by Format
+  CacheKernels cache[2];    // Format::f32 and Format::f16
+  void (*rms_norm)(const float* input, const float* weight, float epsilon, int width, float* output);
+  // `turn` is the cosines and then the sines.
+  void (*rotate_head)(float* head, const float* turn, int head_dim);
+  int (*argmax)(const float* values, int count);
+  // Writes exp((value - shift) * scale) for each value, and returns their sum.
+  double (*exponentials)(const float* values, int count, float shift, float scale, float* output);
+};
+
+extern "C" {
+extern const Kernels forerun_portable_kernels, forerun_avx2_kernels, forerun_avx512_kernels;
+}
+
+}  // namespace forerun

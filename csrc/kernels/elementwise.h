@@ -1,0 +1,75 @@
+// Kernels over one row. A row's tail goes through the same vector code as its body.
+#pragma once
+
+constexpr float kInfinity = __builtin_inff();
+
+// Within 2 ulp. Gives exactly 0 below -80, so that no subnormal slows the sums that follow.
+FORERUN_INLINE Floats exponential(Floats x) {
+  const Floats bounded = smaller(splat(87.0f), larger(splat(-81.0f), x));
+  const Floats twos = rounded(bounded * 1.44269504f);
+  Floats rest = multiply_add(twos, splat(-0.693145752f), bounded);  // ln 2 in two parts
+  rest = multiply_add(twos, splat(-1.42860677e-6f), rest);
+  Floats series = splat(1.0f / 5040);
+  constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  FORERUN_UNROLL
+  for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
+  const Floats result = series * Floats((to_integers(twos) + 127u) << 23);
+  return x < -80.0f ? Floats{} : result;
+}
+
+FORERUN_INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
+
+void rms_norm(const float* input, const float* weight, float epsilon, int width, float* output) {
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats x = load_some(input + i, width - i);
+    squares = multiply_add(x, x, squares);
+  }
+  const float scale = 1.0f / __builtin_sqrtf(sum_of_lanes(squares) / width + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    store_some(output + i, load_some(input + i, left) * scale * load_some(weight + i, left), left);
+  }
+}
+
+void rotate_head(float* head, const float* turn, int head_dim) {
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int left = half - i;
+    const Floats x = load_some(head + i, left), y = load_some(head + half + i, left);
+    const Floats cosine = load_some(turn + i, left), sine = load_some(turn + half + i, left);
+    store_some(head + i, x * cosine - y * sine, left);
+    store_some(head + half + i, y * cosine + x * sine, left);
+  }
+}
+
+// The lowest index of the largest value. NaNs are passed over.
+int argmax(const float* values, int count) {
+  constexpr int kStretch = 32 * kLanes;
+  float best = -kInfinity;
+  int best_stretch = 0;
+  for (int start = 0; start < count; start += kStretch) {
+    Floats top = splat(-kInfinity);
+    for (int i = start; i < smaller(count, start + kStretch); i += kLanes)
+      top = larger(load_some(values + i, count - i, -kInfinity), top);
+    if (const float found = largest_lane(top); found > best) best = found, best_stretch = start;
+  }
+  for (int i = best_stretch; i < count; ++i)
+    if (values[i] == best) return i;
+  return 0;
+}
+
+double exponentials(const float* values, int count, float shift, float scale, float* output) {
+  constexpr int kStretch = 32 * kLanes;  // short enough for float sums to keep their precision
+  double total = 0;
+  for (int start = 0; start < count; start += kStretch) {
+    Floats sum{};
+    for (int i = start; i < smaller(count, start + kStretch); i += kLanes) {
+      const Floats weight = exponential((load_some(values + i, count - i, -kInfinity) - shift) * scale);
+      store_some(output + i, weight, count - i);
+      sum += weight;
+    }
+    total += sum_of_lanes(sum);
+  }
+  return total;
+}

@@ -1,0 +1,112 @@
+// The product of integer weights and 8-bit inputs, where byte products sum in 16 bits (AVX2).
+//
+// Widening each product would take a second multiply. Instead the inputs that meet in one 16-bit
+// lane, a "run", get a scale of their own, chosen so that no weights can overflow the lane. That
+// scale is an integer multiple of the row's, and the multiply that widens the run applies it for
+// free. An int8 run is 8 inputs, so an outlier coarsens 7 neighbours rather than 31, and the error
+// is below that of plain 8-bit groups.
+#pragma once
+
+template <class Weights>
+struct IntegerProduct {
+  using Block = Weights;
+  static constexpr int kTileRows = kIntegerTileRows;
+  static constexpr bool kMixed = false;
+  // A part of a group is two runs: the low and the high 16 bits of each lane.
+  static constexpr int kParts = Block::kBits == 8 ? 2 : 1;
+  static constexpr int kPartSteps = kSteps / kParts;
+  static constexpr int kPartVectors = kGroupVectors / kParts;
+  static constexpr float kMaxMultiple = 16000;  // four runs of 2^15 times this fit in 31 bits
+
+  struct Input {
+    uint32_t bytes[kSteps];
+    uint32_t multiples[kParts];
+    uint32_t offset;  // cancels the weights' zero level
+  };
+
+  // The smallest scale that each input's run can have.
+  static FORERUN_INLINE Floats least_scale(const Floats* part) {
+    if constexpr (Block::kBits == 8) {
+      // 255 * 128 fits, so the levels of either sign may sum to 128; rounding can add 4.
+      const auto run_sum = [](Floats a, Floats b) {
+        Floats sum = larger(a, Floats{}) + larger(b, Floats{});
+        sum += exchange(sum, 1);
+        return sum + exchange(sum, 4);
+      };
+      return larger(run_sum(part[0], part[1]), run_sum(-part[0], -part[1])) * (1.0f / 124);
+    } else {
+      Floats size{};  // 16 products of 15 * 127 fit
+      for (int i = 0; i < kPartVectors; ++i) size = larger(size, magnitude(part[i]));
+      size = larger(size, exchange(size, 1));
+      return larger(size, exchange(size, 4)) * (1.0f / 127);
+    }
+  }
+
+  static float prepare(const float* row, int width, Input* inputs) {
+    Floats values[kGroupVectors], largest = splat(1e-30f);
+    for (int group = 0; group * kGroup < width; ++group) {
+      load_group(row, width, group, values);
+      for (int part = 0; part < kParts; ++part)
+        largest = larger(least_scale(values + part * kPartVectors), largest);
+    }
+    const float row_scale = largest_lane(largest) / kMaxMultiple;
+    for (int group = 0; group * kGroup < width; ++group) {
+      load_group(row, width, group, values);
+      Input& input = inputs[group * kTileRows];
+      Words total{};
+      FORERUN_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const Floats least = least_scale(values + part * kPartVectors) * (1 / row_scale);
+        const Floats multiple = rounded(least + 0.501f);  // upwards, and never 0
+        const Floats inverse = 1.0f / (multiple * row_scale);
+        const Words multiples = to_integers(multiple);
+        input.multiples[part] = multiples[0] | multiples[2] << 16;
+        FORERUN_UNROLL
+        for (int i = part * kPartVectors; i < (part + 1) * kPartVectors; ++i) {
+          const Words levels = to_integers(values[i] * inverse);
+          store(input.bytes + i * kLanes / 4, low_bytes(levels));
+          total += pair_products(Pairs(levels), multiples);
+        }
+      }
+      input.offset = -sum_of_lanes(total) * Block::kZero;
+    }
+    return row_scale;
+  }
+
+  template <int Rows>
+  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2]) {
+    Words totals[Rows][2];
+    FORERUN_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      Pairs runs[Rows][2];
+      FORERUN_UNROLL
+      for (int i = 0; i < kPartSteps; ++i) {
+        const int step = part * kPartSteps + i;
+        const Words weights[] = {block.levels(step, 0), block.levels(step, 1)};
+        FORERUN_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const Words bytes = splat(inputs[row].bytes[step]);
+          FORERUN_UNROLL
+          for (int strip = 0; strip < 2; ++strip) {
+            const Pairs products = byte_products(weights[strip], bytes);
+            runs[row][strip] = i ? runs[row][strip] + products : products;
+            settle(runs[row][strip]);
+          }
+        }
+      }
+      const Floats scales[] = {widen(block.scales[0]), widen(block.scales[1])};
+      FORERUN_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        FORERUN_UNROLL
+        for (int strip = 0; strip < 2; ++strip) {
+          Words& total = totals[row][strip];
+          total = (part ? total : splat(inputs[row].offset)) +
+                  pair_products(runs[row][strip], splat(inputs[row].multiples[part]));
+          settle(total);
+          if (part == kParts - 1)
+            sums[row][strip] = multiply_add(to_floats(total), scales[strip], sums[row][strip]);
+        }
+      }
+    }
+  }
+};

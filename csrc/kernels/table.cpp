@@ -1,0 +1,67 @@
+// Compiled once for each instruction set. Everything has internal linkage but the table.
+#include "../kernels.h"
+
+#if defined(FORERUN_EMULATED)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+#elif defined(FORERUN_AVX2) || defined(FORERUN_AVX512)
+#include <immintrin.h>
+#endif
+
+namespace forerun {
+namespace {
+
+#if defined(FORERUN_AVX512)
+#define FORERUN_TABLE forerun_avx512_kernels
+constexpr char kName[] = "avx512";
+#include "../simd/avx512.h"
+#elif defined(FORERUN_AVX2)
+#define FORERUN_TABLE forerun_avx2_kernels
+constexpr char kName[] = "avx2";
+#include "../simd/avx2.h"
+#else
+#define FORERUN_TABLE forerun_portable_kernels
+constexpr char kName[] = "portable";
+#include "../simd/portable.h"
+#endif
+
+// Each of these builds on those before it.
+#include "elementwise.h"
+#include "tiles.h"
+#include "weights.h"
+#include "mix.h"
+#include "float_product.h"
+#ifdef FORERUN_AVX2
+#include "narrow_product.h"
+#else
+#include "wide_product.h"
+#endif
+#include "matmul.h"
+#include "packing.h"
+#include "attention.h"
+
+template <class Product>
+constexpr MatrixKernels kMatrix = {
+    sizeof(typename Product::Block), sizeof(typename Product::Input), Product::kTileRows,
+    pack_strip<Product>, read_column<Product>, prepare_row<Product>, multiply<Product>};
+
+template <class Entry>
+constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>};
+
+}  // namespace
+
+const Kernels FORERUN_TABLE = {
+    kName,
+    kLanes,
+    {kMatrix<FloatProduct<F32Block>>, kMatrix<FloatProduct<F16Block>>, kMatrix<FloatProduct<Bf16Block>>,
+     kMatrix<IntegerProduct<IntegerBlock<8>>>, kMatrix<IntegerProduct<IntegerBlock<4>>>},
+    {kCache<float>, kCache<uint16_t>},
+    rms_norm,
+    rotate_head,
+    argmax,
+    exponentials,
+};
+
+}  // namespace forerun

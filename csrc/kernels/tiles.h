@@ -1,0 +1,37 @@
+// What the matrix and attention kernels share: tiles of rows, and reading ahead.
+#pragma once
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// Calls `body` with `rows`, which is from 1 to Most, as a compile-time constant.
+template <int Most, class Body>
+FORERUN_INLINE void with_rows(int rows, const Body& body) {
+  if constexpr (Most > 1) {
+    if (rows < Most) return with_rows<Most - 1>(rows, body);
+  }
+  body(Constant<Most>{});
+}
+
+// One tile's share of fetching the next stretch of memory. The tiles that reuse the present stretch
+// split that job, so that memory stays busy while the later ones compute. The address is an
+// integer since it may run past the data, where a prefetch does nothing.
+struct ReadAhead {
+  uintptr_t address;
+  int bytes_per_step;
+
+  static FORERUN_INLINE ReadAhead share(uintptr_t next, int steps, int step_bytes, int tile, int tiles) {
+    const int bytes = (step_bytes + tiles - 1) / tiles;
+    return {next + tile * steps * bytes, bytes};
+  }
+
+  FORERUN_INLINE void step() {
+    int offset = 0;
+    do {
+      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 3);
+    } while ((offset += 64) < bytes_per_step);
+    address += bytes_per_step;
+  }
+};

@@ -1,0 +1,106 @@
+// How each format stores one block: kGroup inputs by two strips of kLanes columns.
+//
+// `put` and `get` take a strip as one vector for each input.
+#pragma once
+
+constexpr int kGroupVectors = kGroup / kLanes;
+constexpr int kSteps = kGroup / 4;  // a 32-bit lane holds four inputs' bytes
+
+struct F32Block {
+  Floats weights[kGroup][2];
+
+  FORERUN_INLINE Floats get(int input, int strip) const { return weights[input][strip]; }
+  void put(const Floats* values, int strip) {
+    for (int input = 0; input < kGroup; ++input) weights[input][strip] = values[input];
+  }
+};
+
+struct F16Block {
+  Halves weights[kGroup][2];
+
+  FORERUN_INLINE Floats get(int input, int strip) const { return widen(weights[input][strip]); }
+  void put(const Floats* values, int strip) {
+    for (int input = 0; input < kGroup; ++input) weights[input][strip] = narrow(values[input]);
+  }
+};
+
+// The strips share each lane, so that one shift or one mask widens a weight.
+struct Bf16Block {
+  Words weights[kGroup];
+
+  FORERUN_INLINE Floats get(int input, int strip) const {
+    return Floats(strip ? weights[input] & 0xffff0000u : weights[input] << 16);
+  }
+  void put(const Floats* values, int strip) {
+    for (int input = 0; input < kGroup; ++input) {
+      const Words bits = Words(values[input]), old = weights[input];
+      weights[input] = strip ? (old & 0xffffu) | bits : (old & 0xffff0000u) | bits >> 16;
+    }
+  }
+};
+
+// Weights as `(level - kZero) * scale`, with unsigned levels, as the byte products want them.
+template <int Bits>
+struct IntegerBlock {
+  static constexpr int kBits = Bits;
+  static constexpr int kZero = 1 << (Bits - 1);
+
+  Words packed[kSteps * Bits / 8][2];
+  Halves scales[2];
+
+  FORERUN_INLINE Words levels(int step, int strip) const {
+    if constexpr (Bits == 8) return packed[step][strip];
+    return (step % 2 ? packed[step / 2][strip] >> 4 : packed[step / 2][strip]) & 0x0f0f0f0fu;
+  }
+
+  Floats get(int input, int strip) const {
+    const Floats level = to_floats(levels(input / 4, strip) >> (input % 4 * 8) & 0xffu);
+    return (level - float{kZero}) * widen(scales[strip]);
+  }
+
+  void put(const Floats* values, int strip) {
+    scales[strip] = narrow(best_scale(values));
+    const Floats inverse = reciprocal(widen(scales[strip]));
+    for (int step = 0; step < kSteps; ++step) {
+      Words word{};
+      FORERUN_UNROLL
+      for (int byte = 0; byte < 4; ++byte)
+        word |= (to_integers(clamp(values[4 * step + byte] * inverse)) + kZero) << (8 * byte);
+      Words& place = packed[step * Bits / 8][strip];
+      place = Bits == 4 && step % 2 ? place | word << 4 : word;
+    }
+  }
+
+ private:
+  static FORERUN_INLINE Floats reciprocal(Floats x) { return x == 0.0f ? x : 1.0f / x; }
+  static FORERUN_INLINE Floats clamp(Floats x) {
+    return smaller(larger(x, splat(float{-kZero})), splat(float{kZero - 1}));
+  }
+
+  // The weight of largest size goes near the lowest level, which has no positive twin. A few
+  // scales around that one are each refitted by least squares, and the closest fit wins.
+  static Floats best_scale(const Floats* values) {
+    Floats high{}, low{};
+    for (int input = 0; input < kGroup; ++input)
+      high = larger(high, values[input]), low = smaller(low, values[input]);
+    const Floats extreme = high > -low ? high : low;
+    Floats best = extreme / float{-kZero};
+    if constexpr (Bits == 8) return best;
+    Floats best_fit{};
+    constexpr float kReaches[] = {7.0f, 7.4f, 7.7f, 8.0f, 8.3f, 8.6f, 9.0f};
+    for (float reach : kReaches) {
+      const Floats inverse = reciprocal(extreme) * -reach;
+      Floats cross{}, square{};
+      for (int input = 0; input < kGroup; ++input) {
+        const Floats level = rounded(clamp(values[input] * inverse));
+        const Floats weighted = level * magnitude(values[input]);
+        cross = multiply_add(weighted, values[input], cross);
+        square = multiply_add(weighted, level, square);
+      }
+      const Floats scale = cross * reciprocal(square), fit = scale * cross;
+      best = fit > best_fit ? scale : best;
+      best_fit = larger(fit, best_fit);
+    }
+    return best;
+  }
+};

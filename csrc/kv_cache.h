@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+
+#include "cpu.h"
+#include "preprocess.h"
+
+namespace forerun {
+
+// Keys and values as [page, layer, head], so that the memory in use is the pages in use.
+class KvCache {
+ public:
+  KvCache(std::shared_ptr<Cpu> cpu, Format format, int layers, int heads, int head_dim, int pages);
+
+  static size_t page_bytes(Format format, int layers, int heads, int head_dim);
+
+  void check(const Batch& batch) const;
+
+  // Stores the batch's keys and values, then attends. A row of `qkv` is its query heads, its key
+  // heads and its value heads. The caller holds `cpu->busy` and has checked the batch.
+  void attend(int layer, const Batch& batch, const float* qkv, int query_heads, float scale,
+              float* output);
+
+  // Copies entry from[i] to entry to[i] in every layer, in the order given.
+  void copy(const int32_t* from, const int32_t* to, size_t count);
+
+  const Cpu& cpu() const { return *cpu_; }
+  int layers() const { return layers_; }
+  int heads() const { return heads_; }
+  int head_dim() const { return head_dim_; }
+
+ private:
+  HeadView view(int layer, int head) const;
+
+  std::shared_ptr<Cpu> cpu_;
+  Format format_;
+  int layers_, heads_, head_dim_, pages_;
+  size_t page_stride_;
+  Region memory_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+
+namespace forerun {
+
+// Zeroed, page-aligned address space that takes memory only where it is written.
+class Region {
+ public:
+  Region() = default;
+  explicit Region(size_t bytes) { reserve(bytes); }
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region() { release(); }
+
+  // Makes room for `bytes`. Growing discards the contents.
+  void reserve(size_t bytes);
+
+  template <class T = char>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void release();
+
+  void* mapping_ = nullptr;
+  size_t mapped_ = 0;
+  void* data_ = nullptr;
+  size_t capacity_ = 0;
+};
+
+}  // namespace forerun

@@ -1,0 +1,42 @@
+// AVX2 with FMA and F16C: 16 registers, and byte products that sum in 16 bits.
+#pragma once
+
+constexpr int kLanes = 8;
+constexpr int kFloatTileRows = 6;
+constexpr int kIntegerTileRows = 4;
+constexpr int kAttentionTileRows = 3;
+
+#include "vector.h"
+
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FORERUN_INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
+FORERUN_INLINE Halves narrow(Floats value) {
+  return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Each 16-bit lane: the sum of two products of an unsigned and a signed byte.
+FORERUN_INLINE Pairs byte_products(Words unsigned_bytes, Words signed_bytes) {
+  return Pairs(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+}
+
+// Each 32-bit lane: the sum of two products of signed 16-bit integers.
+FORERUN_INLINE Words pair_products(Pairs a, Words b) {
+  return Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+// Stops the compiler from regrouping a run of additions, which spills every register.
+template <class Vector>
+FORERUN_INLINE void settle(Vector& value) {
+#ifndef FORERUN_EMULATED
+  asm volatile("" : "+x"(value));
+#else
+  (void)value;
+#endif
+}
+
+// The lanes must already be in the range of a signed byte.
+FORERUN_INLINE Bytes low_bytes(Words value) {
+  const __m128i pairs = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(value)),
+                                        _mm256_extracti128_si256(__m256i(value), 1));
+  return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(pairs, pairs)));
+}

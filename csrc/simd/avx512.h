@@ -1,0 +1,25 @@
+// AVX-512 with VNNI: 32 registers, and byte products that sum in 32 bits.
+#pragma once
+
+constexpr int kLanes = 16;
+constexpr int kFloatTileRows = 12;
+constexpr int kIntegerTileRows = 8;
+constexpr int kAttentionTileRows = 8;
+
+#include "vector.h"
+
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
+}
+FORERUN_INLINE Floats widen(Halves value) { return Floats(_mm512_cvtph_ps(__m256i(value))); }
+FORERUN_INLINE Halves narrow(Floats value) {
+  const float* lanes = reinterpret_cast<const float*>(&value);
+  const __m128i halves[] = {_mm256_cvtps_ph(load<__m256>(lanes), _MM_FROUND_TO_NEAREST_INT),
+                            _mm256_cvtps_ph(load<__m256>(lanes + 8), _MM_FROUND_TO_NEAREST_INT)};
+  return load<Halves>(halves);
+}
+
+// Adds to each 32-bit lane its four products of an unsigned and a signed byte.
+FORERUN_INLINE Words add_byte_products(Words sum, Words unsigned_bytes, Words signed_bytes) {
+  return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+}

@@ -1,0 +1,110 @@
+import enum
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Int32s: TypeAlias = NDArray[np.int32]
+_Floats: TypeAlias = NDArray[np.float32]
+
+PAGE_TOKENS: int
+
+class Batch:
+    tree_depth: int
+    ids: NDArray[np.int64]
+    slot_of_token: _Int32s
+    token_starts: _Int32s
+    positions: _Int32s
+    mask_offsets: _Int32s
+    output_starts: _Int32s
+    output_rows: _Int32s
+    ancestors: _Int32s
+    cache_entries: _Int32s
+
+def preprocess(
+    fed: _Int32s,
+    prefill: _Int32s,
+    cached: _Int32s,
+    *,
+    outputs: _Int32s | None = None,
+    paused: NDArray[np.bool_] | None = None,
+    input_ids: NDArray[np.int64] | None = None,
+    draft_tokens: NDArray[np.int64] | None = None,
+    draft_parents: _Int32s | None = None,
+    prefill_last_seen: _Int32s | None = None,
+    pages: _Int32s | None = None,
+    window: int = 0,
+    token_bound: int | None = None,
+) -> Batch: ...
+
+class Kernels:
+    name: str
+    @staticmethod
+    def from_capsule(capsule: object) -> Kernels: ...
+
+def supported_kernels() -> list[Kernels]: ...
+
+class Cpu:
+    def __init__(self, kernels: Kernels, threads: int) -> None: ...
+
+class Format(enum.Enum):
+    f32 = 0
+    f16 = 1
+    bf16 = 2
+    int8 = 3
+    int4 = 4
+
+class Matrix:
+    bytes: int
+    def __init__(
+        self, cpu: Cpu, format: Format, outputs: int, inputs: int, gated: bool
+    ) -> None: ...
+    def fill_bytes(
+        self, part: int, first: int, rows: NDArray[np.uint8], source: Format
+    ) -> bool: ...
+    def set_bias(self, part: int, bias: _Floats) -> None: ...
+
+class KvCache:
+    def __init__(
+        self, cpu: Cpu, format: Format, layers: int, heads: int, head_dim: int, pages: int
+    ) -> None: ...
+    @staticmethod
+    def page_bytes(format: Format, layers: int, heads: int, head_dim: int) -> int: ...
+    def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None: ...
+
+class Program:
+    """Also has the methods of `contract.Ops`."""
+
+    def __init__(self, cpu: Cpu) -> None: ...
+    def finish(self, result: int) -> None: ...
+    def result_shape(self, batch: Batch) -> tuple[int, int]: ...
+    def run(
+        self, batch: Batch, result: _Floats, input: _Floats | None, hears_signals: bool
+    ) -> None: ...
+    def take_profile(self) -> list[tuple[str, float]]: ...
+
+def noise(seed: int, position: int, token: int) -> float: ...
+def adjust(
+    logits: _Floats,
+    bias_ids: _Int32s,
+    bias_values: _Floats,
+    history: _Int32s,
+    prompt_length: int,
+    repetition: float,
+    frequency: float,
+    presence: float,
+) -> _Floats: ...
+def draw(
+    kernels: Kernels,
+    logits: _Floats,
+    temperature: float,
+    min_p: float,
+    top_k: int,
+    top_p: float,
+    seed: int,
+    position: int,
+) -> int: ...
+def logprobs(
+    kernels: Kernels, logits: _Floats, token: int, count: int
+) -> list[tuple[int, float, int]]: ...

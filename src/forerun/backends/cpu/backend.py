@@ -1,0 +1,117 @@
+"""The contract, on the native module."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.contract import CacheShape, Draw, Floats, Format, Matrix, Ops, Tensor
+from forerun.backends.cpu import _native, limits
+from forerun.batch import Batch, SlotTable
+from forerun.errors import OptionError
+
+_FORMAT_OF_DTYPE = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+def choose_kernels() -> _native.Kernels:
+    """The fastest that this machine runs, unless FORERUN_ISA names others."""
+    supported = {kernels.name: kernels for kernels in _native.supported_kernels()}
+    name = os.environ.get("FORERUN_ISA") or next(iter(supported))
+    if name not in supported:
+        raise OptionError(
+            f"FORERUN_ISA is {name!r}, but this processor runs only {', '.join(supported)}",
+            "FORERUN_ISA",
+        )
+    return supported[name]
+
+
+class CpuMatrix(_native.Matrix):
+    def fill(self, part: int, first_row: int, rows: NDArray[Any]) -> bool:
+        source = _native.Format[_FORMAT_OF_DTYPE[rows.dtype.name]]
+        return self.fill_bytes(part, first_row, rows.view(np.uint8), source)
+
+
+class CpuLogits:
+    def __init__(self, kernels: _native.Kernels, values: Floats) -> None:
+        self._kernels = kernels
+        self._values = values
+
+    def draws(self, count: int, describe: Callable[[int], Draw]) -> Callable[[int], int]:
+        return lambda index: self._draw(describe(index))
+
+    def logprobs(self, row: int, token: int, count: int) -> list[tuple[int, float, int]]:
+        return _native.logprobs(self._kernels, self._values[row], token, count)
+
+    def numpy(self) -> Floats:
+        return self._values
+
+    def _draw(self, draw: Draw) -> int:
+        logits = self._values[draw.row]
+        if draw.adjustments is not None:
+            logits = _native.adjust(logits, *draw.adjustments)
+        return _native.draw(self._kernels, logits, *draw.filters, draw.seed, draw.position)
+
+
+class CpuPass:
+    def __init__(self, kernels: _native.Kernels, program: _native.Program) -> None:
+        self.program = program
+        self._kernels = kernels
+        self._results: Floats = np.empty((0, 0), np.float32)
+
+    def __call__(self, batch: Batch, states: Floats | None = None) -> CpuLogits:
+        assert isinstance(batch, _native.Batch)
+        rows, width = self.program.result_shape(batch)
+        if len(self._results) < max(rows, 1):
+            self._results = np.empty((max(rows, 1), width), np.float32)
+        results = self._results[:rows]
+        hears_signals = threading.current_thread() is threading.main_thread()
+        self.program.run(batch, results, states, hears_signals)
+        return CpuLogits(self._kernels, results)
+
+
+class CpuBackend:
+    def __init__(self, threads: int | None = None) -> None:
+        self.kernels = choose_kernels()
+        self.isa = self.kernels.name
+        threads = threads or limits.usable_cores()
+        try:
+            self._cpu = _native.Cpu(self.kernels, threads)
+        except RuntimeError as error:
+            raise OptionError(f"cannot start {threads} threads: {error}", "threads") from None
+
+    def free_memory(self) -> int:
+        return limits.free_memory()
+
+    def matrix(self, format: Format, outputs: int, inputs: int, gated: bool = False) -> Matrix:
+        return CpuMatrix(self._cpu, _native.Format[format], outputs, inputs, gated)
+
+    def page_bytes(self, shape: CacheShape, format: Format) -> int:
+        return _native.KvCache.page_bytes(
+            _native.Format[format], shape.layers, shape.heads, shape.head_dim
+        )
+
+    def cache(self, shape: CacheShape, format: Format, pages: int) -> _native.KvCache:
+        return _native.KvCache(
+            self._cpu, _native.Format[format], shape.layers, shape.heads, shape.head_dim, pages
+        )
+
+    def preprocess(self, table: SlotTable) -> _native.Batch:
+        return _native.preprocess(
+            table.fed,
+            table.prefill,
+            table.cached,
+            outputs=table.outputs,
+            input_ids=table.input_ids,
+            draft_tokens=table.draft_tokens,
+            draft_parents=table.draft_parents,
+            pages=table.pages,
+        )
+
+    def record(self, forward: Callable[[Ops], Tensor]) -> CpuPass:
+        program = _native.Program(self._cpu)
+        # The program takes only this backend's matrices and caches, and checks that it got them.
+        program.finish(forward(cast(Ops, program)))
+        return CpuPass(self.kernels, program)

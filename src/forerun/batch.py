@@ -1,0 +1,77 @@
+"""What goes into the pre-process, and what comes out. docs/preprocess.md gives the contract."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Slot(NamedTuple):
+    """What one sequence feeds in one pass: a chunk of known tokens, or one token and its draft."""
+
+    tokens: Sequence[int]
+    cached: int
+    pages: Sequence[int]
+    outputs: int  # how many of the last rows need logits
+    parents: Sequence[int] | None = None  # of a draft's rows; None for a chunk
+
+
+@dataclass(frozen=True, slots=True)
+class SlotTable:
+    """The slots as padded arrays, with a row for each."""
+
+    fed: NDArray[np.int32]
+    prefill: NDArray[np.int32]
+    cached: NDArray[np.int32]
+    outputs: NDArray[np.int32]
+    input_ids: NDArray[np.int64]
+    draft_tokens: NDArray[np.int64]
+    draft_parents: NDArray[np.int32]
+    pages: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, slots: Sequence[Slot]) -> "SlotTable":
+        chunks = [slot.tokens if slot.parents is None else () for slot in slots]
+        drafts = [() if slot.parents is None else slot.tokens for slot in slots]
+        return cls(
+            fed=np.array([len(slot.tokens) for slot in slots], np.int32),
+            prefill=np.array([len(chunk) for chunk in chunks], np.int32),
+            cached=np.array([slot.cached for slot in slots], np.int32),
+            outputs=np.array([slot.outputs for slot in slots], np.int32),
+            input_ids=_padded(chunks, np.int64),
+            draft_tokens=_padded(drafts, np.int64),
+            draft_parents=_padded([slot.parents or () for slot in slots], np.int32),
+            pages=_padded([slot.pages for slot in slots], np.int32),
+        )
+
+
+def _padded(rows: Sequence[Sequence[int]], dtype: type[np.integer]) -> NDArray[Any]:
+    table = np.full((len(rows), max(map(len, rows), default=0)), -1, dtype)
+    for index, row in enumerate(rows):
+        if row:
+            table[index, : len(row)] = row
+    return table
+
+
+class Batch(Protocol):
+    """One pass's tokens in a flat run, frozen, and held wherever the backend computes."""
+
+    @property
+    def ids(self) -> Any: ...  # [tokens]
+
+    @property
+    def positions(self) -> Any: ...  # [tokens]
+
+    @property
+    def mask_offsets(self) -> Any: ...  # [tokens * 2]: each token sees the positions [start, end)
+
+    @property
+    def ancestors(self) -> Any: ...  # [tokens * depth]: a tree node's ancestors' rows, by depth
+
+    @property
+    def cache_entries(self) -> Any: ...  # [tokens]: where each token's key and value go
+
+    @property
+    def output_rows(self) -> Any: ...  # the tokens that need logits

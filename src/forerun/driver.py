@@ -1,0 +1,95 @@
+"""Runs an engine in its callers' threads. `LLM` and the commands are both thin layers over this."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from types import FrameType
+
+from forerun.config import EngineConfig
+from forerun.engine.loading import load_engine
+from forerun.engine.request import Request
+from forerun.models.weights import Progress
+from forerun.outputs import Delta
+
+
+class Driver:
+    """Runs that overlap, in one thread or several, share their steps as one batch."""
+
+    def __init__(self, config: EngineConfig, on_load: Progress | None = None) -> None:
+        self.engine, self.intake = load_engine(config, on_load)
+        self.prepare = self.intake.prepare
+        self.isa = self.engine.runner.backend.isa
+        self.max_model_len = self.engine.runner.max_len
+        self._most_open = 2 * config.max_num_seqs
+        self._lock = threading.Lock()
+        self._ids = itertools.count()
+        self._inboxes: dict[int, deque[Delta]] = {}
+        self._abandoned: deque[int] = deque()
+
+    def run(self, requests: Iterable[Request]) -> Generator[Delta, None, None]:
+        """Takes requests as room frees up. Closing the generator aborts those that are open."""
+        pending = enumerate(requests)
+        index_of: dict[int, int] = {}
+        inbox: deque[Delta] = deque()
+        try:
+            while True:
+                for index, request in itertools.islice(pending, self._most_open - len(index_of)):
+                    with self._turn():
+                        id = next(self._ids)
+                        index_of[id], self._inboxes[id] = index, inbox
+                        self.engine.add(id, request)
+                if not index_of:
+                    return
+                with self._turn():
+                    if not inbox:
+                        for delta in self.engine.step():
+                            self._inboxes[delta.prompt_index].append(delta)
+                while inbox:
+                    delta = inbox.popleft()
+                    index = index_of[delta.prompt_index]
+                    if delta.result:
+                        del index_of[delta.prompt_index], self._inboxes[delta.prompt_index]
+                    yield dataclasses.replace(delta, prompt_index=index)
+        finally:
+            # The garbage collector may close a generator in the middle of another's step.
+            self._abandoned.extend(index_of)
+            if not self._lock.locked():
+                with self._turn():
+                    pass
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Sole use of the engine, with abandoned requests gone from it."""
+        with self._lock, self._interrupts_held():
+            while self._abandoned:
+                id = self._abandoned.popleft()
+                self.engine.abort(id)
+                self._inboxes.pop(id, None)
+            yield
+
+    @contextlib.contextmanager
+    def _interrupts_held(self) -> Iterator[None]:
+        """Ctrl-C stops a pass at once, but waits for bookkeeping, which it would leave torn."""
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            yield
+            return
+        held = []
+
+        def hold(number: int, frame: FrameType | None) -> None:
+            if self.engine.in_pass:
+                handler(number, frame)
+            else:
+                held.append(number)
+
+        signal.signal(signal.SIGINT, hold)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if held:
+                handler(signal.SIGINT, None)

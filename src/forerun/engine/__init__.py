@@ -1,0 +1,1 @@
+"""The step, and the requests that it serves."""

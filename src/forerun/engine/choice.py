@@ -1,0 +1,173 @@
+"""A request while it runs: its choices, their stop rules, and the results that they add up to."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from forerun.backends.contract import Logits
+from forerun.engine.request import Request
+from forerun.outputs import (
+    CompletionOutput,
+    Delta,
+    FinishReason,
+    Logprob,
+    Metrics,
+    RequestOutput,
+    TokenLogprobs,
+)
+from forerun.pages import PageTable
+from forerun.sampling.sampler import Sampler, seed_of_choice
+from forerun.sampling.verify import Draft, Walk, verify
+from forerun.text import TextStream, Tokenizer
+
+
+class Job:
+    """What the choices of one request share."""
+
+    def __init__(self, id: int, request: Request, tokenizer: Tokenizer, now: float) -> None:
+        params = request.params
+        self.id = id
+        self.request = request
+        self.submitted = now
+        self.started = False
+        self.metrics = Metrics()
+        self.sampler = Sampler(params, len(request.prompt_ids), request.stop_ids)
+        self.prompt_logprobs: list[TokenLogprobs | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+        self.choices = [Choice(self, index, tokenizer) for index in range(params.n)]
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first prompt position whose logits are still needed for prompt logprobs."""
+        scored = self.prompt_logprobs
+        if scored is None or len(scored) == len(self.request.prompt_ids):
+            return None
+        return len(scored) - 1
+
+    def score_prompt(self, logits: Logits, rows: range) -> None:
+        """Takes prompt logprobs from `rows`, which begin at `first_unscored`."""
+        if self.prompt_logprobs is not None:
+            unscored = self.request.prompt_ids[len(self.prompt_logprobs) :]
+            count = self.request.params.prompt_logprobs or 0
+            self.prompt_logprobs += [
+                _logprobs(logits, row, token, count)
+                for row, token in zip(rows, unscored, strict=False)
+            ]
+
+    def result(self, now: float) -> RequestOutput | None:
+        if any(choice.finish_reason is None for choice in self.choices):
+            return None
+        return RequestOutput(
+            list(self.request.prompt_ids),
+            self.prompt_logprobs,
+            [choice.output() for choice in self.choices],
+            dataclasses.replace(self.metrics, total_time=now - self.submitted),
+        )
+
+
+class Choice:
+    """One sequence. To the model it is two numbers: `len(tokens)` and `table.cached`."""
+
+    def __init__(self, job: Job, index: int, tokenizer: Tokenizer) -> None:
+        request = job.request
+        self.job = job
+        self.index = index
+        self.params = params = request.params
+        self.sampler = job.sampler
+        self.seed = seed_of_choice(params.seed or 0, index)
+        self.tokens = list(request.prompt_ids)
+        self.prompt_length = len(self.tokens)
+        self.length_limit = self.prompt_length + (params.max_tokens or 0)
+        self.table = PageTable(params.cache_salt)
+        self.finish_reason: FinishReason | None = None
+        self._stop_reason: str | int | None = None
+        self._text = TextStream(tokenizer, request.prompt_ids, tuple(params.stop))
+        self._pieces: list[str] = []
+        self._logprobs: list[TokenLogprobs] | None = None if params.logprobs is None else []
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def uncached(self) -> int:
+        return len(self.tokens) - self.table.cached
+
+    @property
+    def decoding(self) -> bool:
+        return self.uncached == 1 and self.generated > 0
+
+    def walk(self, draft: Draft, logits: Logits, first_row: int) -> Walk:
+        """Verifies a draft whose logits begin at `first_row`. Changes nothing."""
+        if len(self.tokens) == self.length_limit:
+            return Walk([], [])
+        draws = logits.draws(
+            len(draft.tokens),
+            lambda row: self.sampler.describe(
+                first_row + row, self.seed, self.tokens, draft.path_to(row)
+            ),
+        )
+        return verify(draft, draws)
+
+    def commit(self, walk: Walk, logits: Logits, first_row: int, now: float) -> Delta:
+        """Takes the walk's tokens one at a time, so that a stop rule sees what it would alone."""
+        known = len(self.tokens)
+        text = ""
+        for token in walk.tokens:
+            text += self._take(token)
+            if self.finish_reason or len(self.tokens) == self.length_limit:
+                break
+        if len(self.tokens) == self.length_limit:
+            self.finish_reason = self.finish_reason or "length"
+        if self.finish_reason:
+            text += self._text.finish()
+        self._pieces.append(text)
+
+        taken = self.tokens[known:]
+        logprobs = self._score(taken, [first_row + row for row in walk.rows], logits)
+        metrics = self.job.metrics
+        if not metrics.steps:
+            metrics.time_to_first_token = now - self.job.submitted
+        metrics.steps += bool(taken)
+        metrics.generated_tokens += len(taken)
+        metrics.accepted += min(len(taken), max(len(walk.rows) - 1, 0))
+        result = self.job.result(now) if self.finish_reason else None
+        return Delta(self.job.id, self.index, taken, text, logprobs, self.finish_reason, result)
+
+    def output(self) -> CompletionOutput:
+        assert self.finish_reason is not None
+        return CompletionOutput(
+            self.index,
+            self.tokens[self.prompt_length :],
+            "".join(self._pieces),
+            self._logprobs,
+            self.finish_reason,
+            self._stop_reason,
+        )
+
+    def _take(self, token: int) -> str:
+        self.tokens.append(token)
+        if token in self.job.request.stop_ids:
+            self.finish_reason = "stop"
+            self._stop_reason = token if token in self.params.stop_token_ids else None
+            return ""
+        text = self._text.push(token, may_stop=self.generated > self.params.min_tokens)
+        if self._text.stopped_by is not None:
+            self.finish_reason, self._stop_reason = "stop", self._text.stopped_by
+        return text
+
+    def _score(
+        self, tokens: list[int], rows: Sequence[int], logits: Logits
+    ) -> list[TokenLogprobs] | None:
+        if self._logprobs is None:
+            return None
+        count = self.params.logprobs or 0
+        scored = [
+            _logprobs(logits, row, token, count) for row, token in zip(rows, tokens, strict=False)
+        ]
+        self._logprobs += scored
+        return scored
+
+
+def _logprobs(logits: Logits, row: int, token: int, count: int) -> TokenLogprobs:
+    return {id: Logprob(value, rank) for id, value, rank in logits.logprobs(row, token, count)}

@@ -1,0 +1,37 @@
+"""Puts an engine together from its options."""
+
+from forerun.backends import open_backend
+from forerun.config import EngineConfig
+from forerun.engine.engine import Engine
+from forerun.engine.request import Intake
+from forerun.engine.scheduler import Scheduler
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.family import describe
+from forerun.models.runner import Runner
+from forerun.models.source import locate
+from forerun.models.weights import Progress
+from forerun.pages import PAGE_TOKENS
+from forerun.speculation.speculator import Speculator, drafters_for
+from forerun.text import Tokenizer
+
+
+def load_engine(config: EngineConfig, on_load: Progress | None = None) -> tuple[Engine, Intake]:
+    """Whatever can be refused cheaply is refused before the weights are read."""
+    backend = open_backend(config)
+    checkpoint = Checkpoint(locate(config.model, config.revision))
+    model = describe(checkpoint)
+    tokenizer = Tokenizer(checkpoint.files)
+    end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)
+    runner = Runner(checkpoint, model, backend, config, on_load)
+
+    scheduler = Scheduler(runner.pool, config.max_num_seqs, config.max_num_batched_tokens)
+    speculator = Speculator(drafters_for(config.speculative_config), config.speculative_config)
+    intake = Intake(
+        tokenizer,
+        checkpoint.generation_config,
+        end_of_turn_ids,
+        model.vocab_size,
+        runner.max_len,
+        runner.pool.count * PAGE_TOKENS,
+    )
+    return Engine(runner, tokenizer, scheduler, speculator), intake

@@ -1,0 +1,122 @@
+"""A request as plain data, and the checks that make one from what a user gives."""
+
+import dataclasses
+import numbers
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forerun.config import SamplingParams
+from forerun.config.checks import brief
+from forerun.errors import OptionError, PromptError
+from forerun.text import Tokenizer
+
+Prompt = str | Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """With the output so far, this is enough to rebuild a request anywhere."""
+
+    prompt_ids: tuple[int, ...]
+    params: SamplingParams  # with nothing unset
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Intake:
+    """Turns prompts into requests that one engine is sure to be able to finish."""
+
+    tokenizer: Tokenizer
+    generation_config: Mapping[str, Any]
+    end_of_turn_ids: frozenset[int]
+    vocab_size: int
+    max_len: int
+    cache_tokens: int
+
+    def prepare(self, prompt: Prompt, params: SamplingParams) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise OptionError(f"expected SamplingParams, not {brief(params)}")
+        ids = self._checked_ids(self._tokenize(prompt))
+        for option in ("stop_token_ids", "logit_bias"):
+            if (largest := max(getattr(params, option) or (), default=0)) >= self.vocab_size:
+                raise OptionError(f"{option}: {self._outside(largest)}", option)
+        ends = () if params.ignore_eos else self.end_of_turn_ids
+        stop_ids = frozenset(id for id in (*ends, *params.stop_token_ids) if id < self.vocab_size)
+        if params.min_tokens and len(stop_ids) == self.vocab_size:
+            raise OptionError("min_tokens cannot be met when every token stops", "min_tokens")
+
+        max_tokens = self._reply_room(len(ids), params.max_tokens)
+        resolved = dataclasses.replace(
+            params.with_defaults(self.generation_config),
+            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+        )
+        return Request(ids, resolved, stop_ids)
+
+    def _tokenize(self, prompt: Prompt) -> Sequence[Any]:
+        match prompt:
+            case str(text):
+                return self._encode(text, add_special_tokens=True)
+            case {"prompt": str(text), **rest} if not rest:
+                return self._encode(text, add_special_tokens=True)
+            case {"messages": messages, **rest} if not rest:
+                return self._encode(self.tokenizer.render_chat(messages), add_special_tokens=False)
+            case {"prompt_token_ids": list() | tuple() | range() as ids, **rest} if not rest:
+                return ids
+            case {"prompt_token_ids": np.ndarray(ndim=1) as array, **rest} if not rest:
+                return list(array)
+        raise PromptError(
+            'a prompt is text, {"prompt_token_ids": [...]} or {"messages": [...]}, '
+            f"not {brief(prompt)}"
+        )
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Tokenizing takes far more time and memory than the text itself.
+        if len(text) > self.max_len * self.tokenizer.longest_token_chars:
+            raise PromptError(
+                f"the prompt has {len(text)} characters, too many for the context of "
+                f"{self.max_len} tokens"
+            )
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _checked_ids(self, ids: Sequence[Any]) -> tuple[int, ...]:
+        if not ids:
+            raise PromptError("the prompt is empty")
+        if len(ids) > self.max_len:
+            raise PromptError(
+                f"the prompt has {len(ids)} tokens, more than the context of {self.max_len}"
+            )
+        return tuple(self._integers(ids))
+
+    def _integers(self, ids: Iterable[Any]) -> Iterable[int]:
+        for id in ids:
+            if type(id) is not int and (type(id) is bool or not isinstance(id, numbers.Integral)):
+                raise PromptError(f"a token id must be an integer, not {brief(id)}")
+            if not 0 <= int(id) < self.vocab_size:
+                raise PromptError(f"in the prompt, {self._outside(int(id))}")
+            yield int(id)
+
+    def _outside(self, id: int) -> str:
+        return f"token id {brief(id)} is outside the vocabulary of {self.vocab_size}"
+
+    def _reply_room(self, prompt_length: int, max_tokens: int | None) -> int:
+        room = self.max_len - prompt_length
+        if room == 0 and max_tokens != 0:
+            raise PromptError(
+                f"the prompt fills the whole context of {self.max_len} tokens, "
+                "which leaves no room for a reply"
+            )
+        if max_tokens is None:
+            max_tokens = max(1, self.cache_tokens - prompt_length)
+        max_tokens = min(max_tokens, room)
+        if prompt_length + max_tokens > self.cache_tokens:
+            raise PromptError(
+                f"the prompt's {prompt_length} tokens and a reply of {max_tokens} do not fit the "
+                f"KV cache of {self.cache_tokens}; lower max_tokens or raise kv_cache_tokens"
+            )
+        return max_tokens

@@ -1,0 +1,88 @@
+"""The public API."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+from forerun.config import EngineConfig, SamplingParams
+from forerun.config.checks import brief
+from forerun.driver import Driver
+from forerun.engine.request import Prompt, Request
+from forerun.errors import OptionError, PromptError
+from forerun.outputs import Delta, RequestOutput
+
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. `model` is a Hugging Face name or a folder; docs/api.md lists the options."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        settings: dict[str, Any] = {"model": model, **options}
+        self._driver = Driver(EngineConfig(**settings))
+
+    @property
+    def isa(self) -> str:
+        """The instruction set in use: "avx512", "avx2" or "portable"."""
+        return self._driver.isa
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Continues each prompt, given as text or as `{"prompt_token_ids": [...]}`."""
+        deltas = self._driver.run(self._prepare(_listed(prompts), sampling_params))
+        results = {delta.prompt_index: delta.result for delta in deltas if delta.result}
+        return [results[index] for index in range(len(results))]
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of several, through the model's chat template."""
+        conversations = messages if _is_batch_of_conversations(messages) else [messages]
+        return self.generate([{"messages": each} for each in conversations], sampling_params)
+
+    def stream(
+        self, prompts: Prompt | Sequence[Prompt] | Conversation, sampling_params: Params = None
+    ) -> Generator[Delta, None, None]:
+        """Yields what each step adds to the replies. Closing the generator aborts them.
+
+        It takes what `generate` takes, or what `chat` takes.
+        """
+        return self._driver.run(self._prepare(_listed(prompts, or_chats=True), sampling_params))
+
+    def _prepare(self, prompts: list[Any], params: Params) -> list[Request]:
+        """Checks every prompt before any runs."""
+        each: Sequence[Any] = (
+            params
+            if isinstance(params, list | tuple)
+            else [SamplingParams() if params is None else params] * len(prompts)
+        )
+        if len(each) != len(prompts):
+            raise OptionError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        requests = []
+        for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                requests.append(self._driver.prepare(prompt, own))
+            except PromptError as error:
+                if len(prompts) == 1:
+                    raise
+                raise PromptError(f"prompt {index}: {error}") from None
+        return requests
+
+
+def _is_batch_of_conversations(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], list | tuple)
+
+
+def _listed(prompts: Any, or_chats: bool = False) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping):
+        return [prompts]
+    if not isinstance(prompts, Iterable):
+        raise PromptError(f"expected a prompt or a list of prompts, not {brief(prompts)}")
+    listed = list(prompts)
+    if or_chats and _is_batch_of_conversations(listed):
+        return [{"messages": conversation} for conversation in listed]
+    if or_chats and listed and isinstance(listed[0], Mapping) and "role" in listed[0]:
+        return [{"messages": listed}]
+    return listed

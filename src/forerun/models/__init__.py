@@ -1,0 +1,1 @@
+"""Checkpoint reading, and one file for each family of models."""

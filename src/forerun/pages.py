@@ -1,0 +1,147 @@
+"""Which pages of the KV cache belong to whom. Integers only."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+PAGE_TOKENS = 32
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(slots=True)
+class PageTable:
+    """One sequence's part of one model's cache."""
+
+    salt: str | None = None
+    cached: int = 0  # tokens whose keys and values are stored
+    pages: list[int] = field(default_factory=list)
+    published: int = 0  # leading pages already offered to others
+    digests: list[bytes] = field(default_factory=list)
+
+    def entries(self, places: Iterable[int]) -> list[int]:
+        """Where in the cache the given places of the sequence lie."""
+        return [self.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in places]
+
+    def digest(self, tokens: Sequence[int], page: int) -> bytes:
+        """Names a full page by the salt and by every token up to the page's end."""
+        while len(self.digests) <= page:
+            start = len(self.digests) * PAGE_TOKENS
+            before = (
+                self.digests[-1] if start else hashlib.sha256(ascii(self.salt).encode()).digest()
+            )
+            own = array("i", tokens[start : start + PAGE_TOKENS]).tobytes()
+            self.digests.append(hashlib.sha256(before + own).digest())
+        return self.digests[page]
+
+
+class PagePool:
+    """Each page is held by sequences, idle (kept for a later prefix hit), free, or never used.
+
+    A page that was never used takes no memory, so it is taken only while fewer than `idle_limit`
+    pages are idle. An `idle_limit` of 0 turns prefix caching off.
+    """
+
+    def __init__(self, count: int, idle_limit: int) -> None:
+        self.count = count
+        self._idle_limit = idle_limit
+        self._used = 0
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused comes first
+        self._holders: Counter[int] = Counter()
+        self._page_named: dict[bytes, int] = {}
+        self._name_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.count - len(self._holders)
+
+    def admit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> bool:
+        """Gives an empty table room for `tokens`, of which `reusable` may come from a prefix hit."""
+        hits: list[int] = []
+        while self._idle_limit and (len(hits) + 1) * PAGE_TOKENS <= reusable:
+            page = self._page_named.get(table.digest(tokens, len(hits)))
+            if page is None:
+                break
+            hits.append(page)
+        return self._start(table, hits, len(tokens))
+
+    def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
+        """Like `admit`, sharing the full pages that `source` has cached."""
+        return self._start(table, source.pages[: source.cached // PAGE_TOKENS], tokens)
+
+    def grow(self, table: PageTable, tokens: int) -> bool:
+        """Makes room for `tokens` in all, or changes nothing."""
+        missing = pages_for(tokens) - len(table.pages)
+        if missing > self.available:
+            return False
+        table.pages += [self._take() for _ in range(missing)]
+        return True
+
+    def grow_towards(self, table: PageTable, tokens: int) -> int:
+        """Makes room for as many of `tokens` as pages allow, and returns that many."""
+        tokens = min(tokens, (len(table.pages) + self.available) * PAGE_TOKENS)
+        self.grow(table, tokens)
+        return tokens
+
+    def advance(self, table: PageTable, tokens: Sequence[int], cached: int) -> None:
+        """Records that `tokens[:cached]` are stored, and gives back pages that only drafts used."""
+        table.cached = cached
+        while self._idle_limit and table.published < cached // PAGE_TOKENS:
+            name, page = table.digest(tokens, table.published), table.pages[table.published]
+            if self._page_named.setdefault(name, page) == page:
+                self._name_of[page] = name
+            table.published += 1
+        self.trim(table, len(tokens))
+
+    def trim(self, table: PageTable, tokens: int) -> None:
+        # From the end, so that a prefix outlives what follows it.
+        while len(table.pages) > pages_for(tokens):
+            self._drop(table.pages.pop())
+
+    def release(self, table: PageTable) -> None:
+        self.trim(table, 0)
+        table.cached = table.published = 0
+
+    def audit(self, tables: Iterable[PageTable]) -> None:
+        """Raises unless exactly these tables hold pages, and every other page is accounted for."""
+        held = Counter(page for table in tables for page in table.pages)
+        everything = sorted([*held, *self._idle, *self._free])
+        if held != self._holders or everything != list(range(self._used)):
+            raise AssertionError("pages were lost or are owned twice")
+
+    def _start(self, table: PageTable, shared: list[int], tokens: int) -> bool:
+        if pages_for(tokens) - sum(page in self._holders for page in shared) > self.available:
+            return False
+        for page in shared:
+            self._idle.pop(page, None)
+            self._holders[page] += 1
+        table.pages = shared
+        table.published = len(shared)
+        table.cached = len(shared) * PAGE_TOKENS
+        return self.grow(table, tokens)
+
+    def _take(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        elif self._idle and (len(self._idle) >= self._idle_limit or self._used == self.count):
+            page, _ = self._idle.popitem(last=False)
+            del self._page_named[self._name_of.pop(page)]
+        else:
+            page, self._used = self._used, self._used + 1
+        self._holders[page] = 1
+        return page
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        del self._holders[page]
+        if page in self._name_of:
+            self._idle[page] = None
+        else:
+            self._free.append(page)

@@ -1,0 +1,57 @@
+"""Turns a request's options into the draw for any place in its reply."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.contract import Adjustments, Draw, Filters, Floats
+from forerun.config import SamplingParams
+
+_GREEDY_BELOW = 1e-5
+_NO_HISTORY = np.empty(0, np.int32)
+
+
+class Sampler:
+    """Holds nothing that drawing changes, so a draw depends on its own path alone."""
+
+    def __init__(
+        self, params: SamplingParams, prompt_length: int, stop_ids: Collection[int]
+    ) -> None:
+        temperature = params.temperature or 0.0
+        self.filters = Filters(
+            temperature if temperature >= _GREEDY_BELOW else 0.0,
+            params.min_p or 0.0,
+            params.top_k or 0,
+            params.top_p or 1.0,
+        )
+        self._prompt_length = prompt_length
+        self._may_stop_from = prompt_length + params.min_tokens
+        self._penalties = (
+            params.repetition_penalty or 1.0,
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
+        self._penalized = self._penalties != (1.0, 0.0, 0.0)
+        biases = params.logit_bias or {}
+        self._biases = _arrays(biases)
+        self._early_biases = _arrays(biases | dict.fromkeys(stop_ids, -np.inf))
+
+    def describe(self, row: int, seed: int, tokens: Sequence[int], path: Sequence[int]) -> Draw:
+        """The draw of the token that follows `tokens` and then the drafts in `path`."""
+        position = len(tokens) + len(path)
+        ids, values = self._early_biases if position < self._may_stop_from else self._biases
+        adjustments = None
+        if self._penalized or len(ids):
+            history = np.array([*tokens, *path], np.int32) if self._penalized else _NO_HISTORY
+            adjustments = Adjustments(ids, values, history, self._prompt_length, *self._penalties)
+        return Draw(row, adjustments, self.filters, seed, position)
+
+
+def seed_of_choice(seed: int, index: int) -> int:
+    """Choice 0 keeps the request's seed, so `n` does not change it."""
+    return (seed + index * 0xD1B54A32D192ED03) % 2**64
+
+
+def _arrays(biases: Mapping[int, float]) -> tuple[NDArray[np.int32], Floats]:
+    return np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)

@@ -1,0 +1,1 @@
+"""Drafters guess, the tree merges their guesses, and the planner keeps those that pay."""

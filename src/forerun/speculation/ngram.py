@@ -1,0 +1,82 @@
+"""Prompt lookup: guess that the text goes on as it did when these tokens last occurred."""
+
+from typing import NamedTuple
+
+from forerun.speculation.drafter import Guess, Reply
+
+_DEFAULT_SIZES = (1, 4)
+_LONGEST_COUNTED = 32  # a longer match says no more
+
+
+class _Match(NamedTuple):
+    tokens: list[int]
+    start: int  # where the earlier occurrence goes on
+    length: int
+    followed: int = 0
+
+    @property
+    def token(self) -> int:
+        # A match that reaches the present is a loop, and goes round again.
+        return self.tokens[self.start + self.followed % (len(self.tokens) - self.start)]
+
+    def guesses(self) -> list[Guess]:
+        length = min(self.length + self.followed, _LONGEST_COUNTED)
+        return [(self.token, length / (length + 3))]
+
+    def after(self, token: int) -> "_Match | None":
+        return _Match(*self[:3], self.followed + 1) if token == self.token else None
+
+
+class _Index:
+    """Where each n-gram of one sequence was last continued. A new token costs one entry a size."""
+
+    def __init__(self, sizes: range) -> None:
+        self._sizes = sizes
+        self._continued_at: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+        self._distance = 0  # back to the last match
+
+    def match(self, tokens: list[int]) -> _Match | None:
+        end = len(tokens)
+        for size in self._sizes:
+            for place in range(max(self._indexed, size), end):
+                self._continued_at[tuple(tokens[place - size : place])] = place
+        self._indexed = end
+
+        # The last match may have lived on, and be longer than the most recent occurrence.
+        starts = [end - self._distance] if self._distance else []
+        for size in reversed(self._sizes):
+            if start := self._continued_at.get(tuple(tokens[-size:])):
+                starts.append(start)
+                break
+        length, start = max(((_match_length(tokens, at), at) for at in starts), default=(0, 0))
+        if length < self._sizes.start:
+            return None
+        self._distance = end - start
+        return _Match(tokens, start, length)
+
+
+def _match_length(tokens: list[int], start: int) -> int:
+    length = 0
+    while (
+        length < min(start, _LONGEST_COUNTED) and tokens[start - 1 - length] == tokens[-1 - length]
+    ):
+        length += 1
+    return length
+
+
+class NgramDrafter:
+    name = "ngram"
+
+    def __init__(self, shortest: int | None = None, longest: int | None = None) -> None:
+        shortest = shortest or _DEFAULT_SIZES[0]
+        self._sizes = range(shortest, (longest or max(shortest, _DEFAULT_SIZES[1])) + 1)
+        self._indexes: dict[Reply, _Index] = {}
+
+    def cursor(self, reply: Reply) -> _Match | None:
+        if reply not in self._indexes:
+            self._indexes[reply] = _Index(self._sizes)
+        return self._indexes[reply].match(reply.tokens)
+
+    def forget(self, reply: Reply) -> None:
+        self._indexes.pop(reply, None)
