@@ -15,6 +15,8 @@ from peer import FORMATS, Peer, comparison_parser, model_name
 from probe import Probe
 
 from forerun import SamplingParams
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.source import locate
 from forerun.outputs import Metrics
 
 PREFILL_TOKENS = 512
@@ -48,6 +50,13 @@ def prefill_rate(probe: Probe) -> float:
     return PREFILL_TOKENS / generate(probe, PREFILL_TOKENS, 1).time_to_first_token
 
 
+def layer_weights(probe: Probe, model: str) -> int:
+    """The weights that multiply every token of a prompt, which the vocabulary tables do not."""
+    checkpoint = Checkpoint(locate(model))
+    table = checkpoint.integer("vocab_size") * checkpoint.integer("hidden_size")
+    return probe.weight_count - table * (1 if checkpoint.flag("tie_word_embeddings", False) else 2)
+
+
 def race(
     label: str, ours: Callable[[], float], theirs: Callable[..., float], rounds: int
 ) -> list[float]:
@@ -56,7 +65,8 @@ def race(
     ours()  # a warm-up, as the peer gives itself
     our_rates: list[float] = []
     their_rates: list[float] = []
-    sides = [(ours, our_rates), (partial(theirs, flash=flash), their_rates)]
+    tuned: Callable[[], float] = partial(theirs, flash=flash)
+    sides = [(ours, our_rates), (tuned, their_rates)]
     for number in range(rounds):
         for measure, rates in sides:
             rates.append(measure())
@@ -89,11 +99,11 @@ def compare(probe: Probe, peer: Peer, args: argparse.Namespace) -> None:
     peak = statistics.median(probe.int8_peak() for _ in range(args.rounds))
 
     read = statistics.median(decode) * probe.weight_bytes
-    computed = statistics.median(prefill) * probe.weight_count
+    computed = statistics.median(prefill) * layer_weights(probe, model_name(args.size))
     print(f"\nRead bandwidth: {bandwidth / 1e9:.1f} GB/s; decode uses {read / bandwidth:.0%}.")
     print(
         f"int8 peak: {peak / 1e9:.0f} G multiply-adds/s; prefill uses {computed / peak:.0%}, "
-        "counting one for each weight and token."
+        "counting the layers' matrix products alone."
     )
 
 

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 PROMPT = "Why is the sky blue?"
 MAX_TOKENS = 32
@@ -23,7 +22,7 @@ class Run:
 
 
 def run(*arguments: str) -> Run:
-    command = [str(Path(sys.executable).with_name("forerun")), *arguments]
+    command = [sys.executable, "-m", "forerun", *arguments]
     with tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
         with subprocess.Popen(
