@@ -12,8 +12,7 @@ def main() -> None:
     """Set up the process, run its command line, and exit."""
     interrupts.make_fatal()
     _quiet_libraries()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+    _prepare_streams()
 
     from forerun.cli.app import run
 
@@ -26,6 +25,14 @@ def main() -> None:
         # Text that a full disk or a closed pipe refused would be tried again at exit, loudly.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     sys.exit(status)
+
+
+def _prepare_streams() -> None:
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # the shell closed it
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
 
 
 def _quiet_libraries() -> None:

@@ -160,7 +160,9 @@ class _Batch:
 
     def _write_ready(self) -> None:
         while self._unwritten and self._unwritten[0].done:
-            self._output.write(jsontext.line(self._unwritten.popleft().fields))
+            line = jsontext.line(self._unwritten[0].fields)  # Ctrl-C in here must not lose the row
+            self._unwritten.popleft()
+            self._output.write(line)
             self._output.flush()
             self.written += 1
         self._advance(self.written, self._total)

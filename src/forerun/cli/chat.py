@@ -45,7 +45,8 @@ def chat(
             require_utf8(line, "the message")
             reply.print(driver, framing.conversation(asked), params, as_json)
         except PromptError as error:
-            terminal.error(str(error))
+            crowded = history and "context" in str(error)
+            terminal.error(f"{error}{'; /clear forgets the earlier turns' if crowded else ''}")
             failed = True
             continue
         except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from forerun.cli.loading import load
 from forerun.cli.prompts import Framing, require_utf8
 from forerun.cli.reply import Reply
 from forerun.config import EngineConfig, SamplingParams
-from forerun.errors import OptionError, PromptError
+from forerun.errors import OptionError
 
 
 def generate(
@@ -43,10 +43,8 @@ def generate(
     if target is not None:
         raise OptionError("--output needs --input; redirect stdout to save a single reply")
     text = _read_stdin(raw) if prompt is None or prompt == "-" else prompt
-    if not text:
-        raise PromptError("the prompt is empty; give it as an argument or on stdin")
-    require_utf8(text, "the prompt")
-    Reply().print(load(config), framing.text(text), params, as_json)
+    framed = framing.text(require_utf8(text, "the prompt"))
+    Reply().print(load(config), framed, params, as_json)
 
 
 def _read_stdin(raw: bool) -> str:

@@ -39,6 +39,8 @@ class Framing:
                 raise OptionError("--system needs the chat template, which --raw leaves out")
 
     def text(self, text: str) -> Any:
+        if not text:
+            raise PromptError("the prompt is empty")
         return text if self.raw else self.conversation([{"role": "user", "content": text}])
 
     def conversation(self, messages: Any) -> Any:
