@@ -20,7 +20,8 @@ extern "C" int64_t read_all(const char* data, size_t bytes, int streams, int ahe
       const char* line = data + stream * part + at;
       if (ahead)
         for (int i = 0; i < 256; i += 64) __builtin_prefetch(line + ahead + i);
-      for (size_t i = 0; i < 256; i += sizeof(Vector)) sum ^= *reinterpret_cast<const Vector*>(line + i);
+      for (size_t i = 0; i < 256; i += sizeof(Vector))
+        sum ^= *reinterpret_cast<const Vector*>(line + i);
     }
   }
   return sum[0];

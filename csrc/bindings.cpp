@@ -1,4 +1,5 @@
-// The module forerun.backends.cpu._native. Array shapes are checked here, and contents by the callee.
+// The module forerun.backends.cpu._native. Array shapes are checked here, and contents by the
+// callee.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -50,7 +51,7 @@ SlotArray<T> per_slot(const Optional<T, 2>& array, size_t slots) {
 
 // A read-only view that keeps its batch alive.
 template <class T>
-auto field(std::vector<T> Batch::*member) {
+auto field(std::vector<T> Batch::* member) {
   return [member](const Batch& batch) {
     return nb::ndarray<nb::numpy, const T>((batch.*member).data(), {(batch.*member).size()});
   };
@@ -95,10 +96,10 @@ void bind_preprocess(nb::module_& module) {
             .token_bound = token_bound.value_or(-1),
         });
       },
-      "fed"_a, "prefill"_a, "cached"_a, nb::kw_only(), "outputs"_a = nb::none(), "paused"_a = nb::none(),
-      "input_ids"_a = nb::none(), "draft_tokens"_a = nb::none(), "draft_parents"_a = nb::none(),
-      "prefill_last_seen"_a = nb::none(), "pages"_a = nb::none(), "window"_a = 0,
-      "token_bound"_a = nb::none());
+      "fed"_a, "prefill"_a, "cached"_a, nb::kw_only(), "outputs"_a = nb::none(),
+      "paused"_a = nb::none(), "input_ids"_a = nb::none(), "draft_tokens"_a = nb::none(),
+      "draft_parents"_a = nb::none(), "prefill_last_seen"_a = nb::none(), "pages"_a = nb::none(),
+      "window"_a = 0, "token_bound"_a = nb::none());
 }
 
 void bind_cpu(nb::module_& module) {
@@ -107,7 +108,8 @@ void bind_cpu(nb::module_& module) {
       .def_static(
           "from_capsule",
           [](nb::capsule capsule) {
-            require(capsule.name() && !std::strcmp(capsule.name(), "forerun.Kernels"), "not a table of kernels");
+            require(capsule.name() && !std::strcmp(capsule.name(), "forerun.Kernels"),
+                    "not a table of kernels");
             return static_cast<const Kernels*>(capsule.data());
           },
           nb::rv_policy::reference);
@@ -129,9 +131,11 @@ void bind_storage(nb::module_& module) {
       .def("fill_bytes",
            [](Matrix& matrix, int part, int first, Array<uint8_t, 2> rows, Format source) {
              const size_t size = source == Format::f32 ? 4 : 2;
-             require(rows.shape(1) == matrix.inputs() * size && rows.shape(0) <= size_t(matrix.outputs()),
+             require(rows.shape(1) == matrix.inputs() * size &&
+                         rows.shape(0) <= size_t(matrix.outputs()),
                      "the rows have the wrong shape");
-             require(reinterpret_cast<uintptr_t>(rows.data()) % size == 0, "the rows are misaligned");
+             require(reinterpret_cast<uintptr_t>(rows.data()) % size == 0,
+                     "the rows are misaligned");
              nb::gil_scoped_release released;
              return matrix.fill(part, first, rows.data(), static_cast<int>(rows.shape(0)), source);
            })
@@ -144,11 +148,12 @@ void bind_storage(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int>())
       .def_static("page_bytes", &KvCache::page_bytes)
-      .def("copy", [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
-        require(from.size() == to.size(), "each source needs one target");
-        nb::gil_scoped_release released;
-        cache.copy(from.data(), to.data(), from.size());
-      });
+      .def("copy",
+           [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
+             require(from.size() == to.size(), "each source needs one target");
+             nb::gil_scoped_release released;
+             cache.copy(from.data(), to.data(), from.size());
+           });
 }
 
 void bind_program(nb::module_& module) {
@@ -174,31 +179,33 @@ void bind_program(nb::module_& module) {
       .def(
           "run",
           [](Program& program, const Batch& batch,
-             nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result, Optional<float, 2> input,
-             bool hears_signals) {
+             nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result,
+             Optional<float, 2> input, bool hears_signals) {
             require(program.result_shape(batch) == std::pair(result.shape(0), result.shape(1)),
                     "the result array has the wrong shape");
             nb::gil_scoped_release released;
-            program.run(batch, input ? input->data() : nullptr, input ? input->size() : 0, result.data(), [=] {
-              if (!hears_signals) return;
-              nb::gil_scoped_acquire acquired;
-              if (PyErr_CheckSignals()) throw nb::python_error();
-            });
+            program.run(batch, input ? input->data() : nullptr, input ? input->size() : 0,
+                        result.data(), [=] {
+                          if (!hears_signals) return;
+                          nb::gil_scoped_acquire acquired;
+                          if (PyErr_CheckSignals()) throw nb::python_error();
+                        });
           },
           "batch"_a, "result"_a.noconvert(), "input"_a.none(), "hears_signals"_a);
 }
 
 void bind_sampling(nb::module_& module) {
   module.def("noise", noise);
-  module.def("adjust", [](Array<float, 1> logits, Array<int32_t, 1> bias_ids, Array<float, 1> bias_values,
-                          Array<int32_t, 1> history, size_t prompt_length, float repetition, float frequency,
-                          float presence) {
-    std::vector<float> result = adjust(span_of(logits), {span_of(bias_ids), span_of(bias_values), span_of(history),
-                                                         prompt_length, repetition, frequency, presence});
+  module.def("adjust", [](Array<float, 1> logits, Array<int32_t, 1> bias_ids,
+                          Array<float, 1> bias_values, Array<int32_t, 1> history,
+                          size_t prompt_length, float repetition, float frequency, float presence) {
+    std::vector<float> result =
+        adjust(span_of(logits), {span_of(bias_ids), span_of(bias_values), span_of(history),
+                                 prompt_length, repetition, frequency, presence});
     return nb::ndarray<nb::numpy, float>(result.data(), {result.size()}).cast(nb::rv_policy::copy);
   });
-  module.def("draw", [](const Kernels& kernels, Array<float, 1> logits, float temperature, float min_p, int top_k,
-                        float top_p, uint64_t seed, uint64_t position) {
+  module.def("draw", [](const Kernels& kernels, Array<float, 1> logits, float temperature,
+                        float min_p, int top_k, float top_p, uint64_t seed, uint64_t position) {
     return draw(kernels, span_of(logits), {temperature, min_p, top_k, top_p}, seed, position);
   });
   module.def("logprobs", [](const Kernels& kernels, Array<float, 1> logits, int token, int count) {

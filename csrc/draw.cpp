@@ -26,10 +26,14 @@ uint64_t stream_of(uint64_t seed, uint64_t position) {
   return scramble(scramble(seed + kOddStride) + position * kOddStride);
 }
 
-uint64_t random_bits(uint64_t stream, int token) { return scramble(stream + (token + 1ull) * kOddStride); }
+uint64_t random_bits(uint64_t stream, int token) {
+  return scramble(stream + (token + 1ull) * kOddStride);
+}
 
 // 52 bits and a half, so the uniform number is exact and strictly between 0 and 1.
-double gumbel(uint64_t bits) { return -std::log(-std::log1p(-(double(bits >> 12) + 0.5) * 0x1p-52)); }
+double gumbel(uint64_t bits) {
+  return -std::log(-std::log1p(-(double(bits >> 12) + 0.5) * 0x1p-52));
+}
 
 // At least gumbel(bits), without a logarithm.
 double gumbel_bound(uint64_t bits) { return (std::countl_zero(bits) + 1) * std::numbers::ln2; }
@@ -143,8 +147,8 @@ double noise(uint64_t seed, uint64_t position, int token) {
   return gumbel(random_bits(stream_of(seed, position), token));
 }
 
-int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters, uint64_t seed,
-         uint64_t position) {
+int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters,
+         uint64_t seed, uint64_t position) {
   check_row(logits);
   require(filters.temperature >= 0 && std::isfinite(filters.temperature) && filters.top_k >= 0 &&
               filters.min_p >= 0 && filters.min_p <= 1 && filters.top_p >= 0 && filters.top_p <= 1,
@@ -162,7 +166,8 @@ int draw(const Kernels& kernels, std::span<const float> logits, const Filters& f
     const uint64_t bits = random_bits(stream, token);
     if (base + gumbel_bound(bits) < best_score) return;
     const double score = base + gumbel(bits);
-    if (score > best_score || (score == best_score && token < best)) best_score = score, best = token;
+    if (score > best_score || (score == best_score && token < best))
+      best_score = score, best = token;
   };
   const float floor = top + filters.temperature * std::max(-kHopeless, std::log(filters.min_p));
   if (filters.top_k || filters.top_p < 1) {
@@ -181,8 +186,11 @@ Ranked logprobs(const Kernels& kernels, std::span<const float> logits, int token
   require(token >= 0 && token < size, "a token id lies outside the vocabulary");
   require(count >= 0, "the count of logprobs is negative");
   const float top = logits[kernels.argmax(logits.data(), size)];
-  const double log_total = std::log(kernels.exponentials(logits.data(), size, top, 1, scratch(size)));
-  const auto logprob = [&](float logit) { return static_cast<float>(double(logit) - top - log_total); };
+  const double log_total =
+      std::log(kernels.exponentials(logits.data(), size, top, 1, scratch(size)));
+  const auto logprob = [&](float logit) {
+    return static_cast<float>(double(logit) - top - log_total);
+  };
 
   const float own = logits[token];
   int rank = 1;
@@ -193,7 +201,8 @@ Ranked logprobs(const Kernels& kernels, std::span<const float> logits, int token
   std::vector<Candidate> best = likeliest(logits, -INFINITY, count);
   std::sort(best.begin(), best.end(), likelier);
   for (size_t i = 0; i < best.size(); ++i)
-    if (best[i].token != token) ranked.emplace_back(best[i].token, logprob(best[i].logit), int(i + 1));
+    if (best[i].token != token)
+      ranked.emplace_back(best[i].token, logprob(best[i].logit), int(i + 1));
   return ranked;
 }
 

@@ -32,8 +32,8 @@ double noise(uint64_t seed, uint64_t position, int token);
 
 // The argmax of logits / temperature + noise over the tokens that the filters leave, with ties to
 // the lower id; -1 if the largest logit is not finite.
-int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters, uint64_t seed,
-         uint64_t position);
+int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters,
+         uint64_t seed, uint64_t position);
 
 // (token, logprob, rank) for `token`, and then for the others among the `count` likeliest.
 using Ranked = std::vector<std::tuple<int, float, int>>;

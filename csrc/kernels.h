@@ -12,9 +12,9 @@ namespace forerun {
 constexpr int kGroup = 32;       // inputs that share a scale; also the unit of padding
 constexpr int kPageTokens = 32;  // tokens in a page of the KV cache
 constexpr int kMaxTreeRows = 128;
-constexpr int kMaxBlockRows = 96;     // rows in one matrix task
-constexpr int kMaxQueries = 48;       // queries in one attention task
-constexpr int kSegmentTokens = 128;   // keys between two updates of a running softmax
+constexpr int kMaxBlockRows = 96;    // rows in one matrix task
+constexpr int kMaxQueries = 48;      // queries in one attention task
+constexpr int kSegmentTokens = 128;  // keys between two updates of a running softmax
 
 enum class Format { f32, f16, bf16, int8, int4 };
 
@@ -90,7 +90,8 @@ struct Kernels {
   int lanes;
   MatrixKernels matrix[5];  // by Format
   CacheKernels cache[2];    // Format::f32 and Format::f16
-  void (*rms_norm)(const float* input, const float* weight, float epsilon, int width, float* output);
+  void (*rms_norm)(const float* input, const float* weight, float epsilon, int width,
+                   float* output);
   // `turn` is the cosines and then the sines.
   void (*rotate_head)(float* head, const float* turn, int head_dim);
   int (*argmax)(const float* values, int count);

@@ -20,10 +20,12 @@ void copy_entry(const HeadView& head, int from, int to) {
   const Entry* source = page(from);
   Entry* target = page(to);
   from %= kPageTokens, to %= kPageTokens;
-  for (int d = 0; d < head.head_dim; ++d) target[d * kPageTokens + to] = source[d * kPageTokens + from];
+  for (int d = 0; d < head.head_dim; ++d)
+    target[d * kPageTokens + to] = source[d * kPageTokens + from];
   for (int d = 0; d < head.padded_dim; d += kGroup) {
     const int values = (head.head_dim + d) * kPageTokens;
-    std::memmove(target + values + to * kGroup, source + values + from * kGroup, kGroup * sizeof(Entry));
+    std::memmove(target + values + to * kGroup, source + values + from * kGroup,
+                 kGroup * sizeof(Entry));
   }
 }
 
@@ -31,13 +33,16 @@ void copy_entry(const HeadView& head, int from, int to) {
 
 size_t KvCache::page_bytes(Format format, int layers, int heads, int head_dim) {
   require(format <= Format::f16, "the cache holds f32 or f16");
-  require(layers > 0 && layers <= 4096 && heads > 0 && heads <= 1024 && head_dim > 0 && head_dim <= 4096,
+  require(layers > 0 && layers <= 4096 && heads > 0 && heads <= 1024 && head_dim > 0 &&
+              head_dim <= 4096,
           "the cache's shape is out of range");
-  // An odd count of heads keeps one head's pages out of each other's sets in the processor's caches.
+  // An odd count of heads keeps one head's pages out of each other's sets in the processor's
+  // caches.
   return (size_t(layers) * heads | 1) * head_bytes(format, head_dim);
 }
 
-KvCache::KvCache(std::shared_ptr<Cpu> cpu, Format format, int layers, int heads, int head_dim, int pages)
+KvCache::KvCache(std::shared_ptr<Cpu> cpu, Format format, int layers, int heads, int head_dim,
+                 int pages)
     : cpu_(std::move(cpu)),
       format_(format),
       layers_(layers),
@@ -123,7 +128,8 @@ void KvCache::copy(const int32_t* from, const int32_t* to, size_t count) {
   cpu_->pool.run(layers_, [&](int layer, int) {
     for (int head = 0; head < heads_; ++head)
       for (size_t i = 0; i < count; ++i)
-        (format_ == Format::f32 ? copy_entry<float> : copy_entry<uint16_t>)(view(layer, head), from[i], to[i]);
+        (format_ == Format::f32 ? copy_entry<float> : copy_entry<uint16_t>)(view(layer, head),
+                                                                            from[i], to[i]);
   });
 }
 

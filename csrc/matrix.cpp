@@ -3,7 +3,9 @@
 namespace forerun {
 
 Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs, bool gated)
-    : cpu_(std::move(cpu)), format_(format), kernels_(cpu_->kernels.matrix[static_cast<int>(format)]) {
+    : cpu_(std::move(cpu)),
+      format_(format),
+      kernels_(cpu_->kernels.matrix[static_cast<int>(format)]) {
   require(outputs > 0 && outputs <= 1 << 24 && inputs > 0 && inputs <= 1 << 20,
           "a matrix's size is out of range");
   panels_ = ceil_div(outputs, cpu_->kernels.lanes * (gated ? 1 : 2));
@@ -22,7 +24,8 @@ bool Matrix::fill(int part, int first, const void* rows, int count, Format sourc
   require(source <= Format::bf16, "weights must be given as floats");
   require(format_ == source || format_ == Format::f32 || format_ >= Format::int8,
           "a 16-bit matrix must be given weights of its own type");
-  require(first >= 0 && count >= 0 && count <= outputs() - first, "the rows lie outside the matrix");
+  require(first >= 0 && count >= 0 && count <= outputs() - first,
+          "the rows lie outside the matrix");
   require(first % kGroup == 0 && (count % kGroup == 0 || first + count == outputs()),
           "rows must be given in whole groups");
   const int lanes = cpu_->kernels.lanes;
@@ -33,7 +36,8 @@ bool Matrix::fill(int part, int first, const void* rows, int count, Format sourc
   cpu_->pool.run(ceil_div(count, kGroup), [&](int task, int) {
     for (int row = task * kGroup; row < std::min(count, (task + 1) * kGroup); row += lanes) {
       const char* from = static_cast<const char*>(rows) + row * row_bytes;
-      if (!kernels_.pack_strip(view_, strip_of(part, first + row), from, std::min(lanes, count - row), source))
+      if (!kernels_.pack_strip(view_, strip_of(part, first + row), from,
+                               std::min(lanes, count - row), source))
         finite = false;
     }
   });
@@ -68,7 +72,8 @@ void Matrix::multiply(const float* input, int rows, const float* residual, float
   const int task_panels = static_cast<int>(ceil_div<size_t>(32 << 10, panel_bytes()));
   const int tasks_per_block = ceil_div(panels_, task_panels);
   cpu_->pool.run(ceil_div(rows, block_rows) * tasks_per_block, [&](int task, int) {
-    const int row = task / tasks_per_block * block_rows, panel = task % tasks_per_block * task_panels;
+    const int row = task / tasks_per_block * block_rows,
+              panel = task % tasks_per_block * task_panels;
     kernels_.multiply(view_, prepared,
                       {row, std::min(block_rows, rows - row), panel,
                        std::min(task_panels, panels_ - panel), residual, output});

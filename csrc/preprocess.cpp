@@ -48,7 +48,8 @@ void check_slot(const SlotTable& table, int slot) {
     require(fed <= table.input_ids.width, "a slot feeds more tokens than input_ids is wide");
   }
   if (table.prefill_last_seen && table.prefill[slot]) {
-    require(fed <= table.prefill_last_seen.width, "attn_mask_offsets_full is narrower than a chunk");
+    require(fed <= table.prefill_last_seen.width,
+            "attn_mask_offsets_full is narrower than a chunk");
     for (int row = 0; row < fed; ++row)
       require(table.prefill_last_seen[slot][row] <= kMaxPosition, "a mask offset is out of range");
   }

@@ -44,12 +44,13 @@ int Program::rms_norm(int x, std::vector<float> weight, float epsilon) {
   const Value value = use(x);
   const int width = value.width;
   require(weight.size() == size_t(width), "a norm's weight must be as wide as its input");
-  return record("other", width, value.only_outputs, [=, this](const Batch&, int rows, float* result) {
-    cpu_->for_rows(rows, width, [&](int row) {
-      const size_t start = size_t(row) * width;
-      cpu_->kernels.rms_norm(data(x) + start, weight.data(), epsilon, width, result + start);
-    });
-  });
+  return record(
+      "other", width, value.only_outputs, [=, this](const Batch&, int rows, float* result) {
+        cpu_->for_rows(rows, width, [&](int row) {
+          const size_t start = size_t(row) * width;
+          cpu_->kernels.rms_norm(data(x) + start, weight.data(), epsilon, width, result + start);
+        });
+      });
 }
 
 int Program::linear(int x, std::shared_ptr<Matrix> matrix, std::optional<int> residual) {
@@ -93,7 +94,8 @@ int Program::rope(int x, int rotations, int heads) {
       float* line = result + size_t(row) * width;
       std::copy_n(data(x) + size_t(row) * width, width, line);
       for (int head = 0; head < heads; ++head)
-        cpu_->kernels.rotate_head(line + head * head_dim, data(rotations) + size_t(row) * head_dim, head_dim);
+        cpu_->kernels.rotate_head(line + head * head_dim, data(rotations) + size_t(row) * head_dim,
+                                  head_dim);
     });
   });
 }
@@ -130,7 +132,8 @@ void Program::finish(int result) {
   for (size_t step = 0; step < operations_.size(); ++step) {
     if (operations_[step].result == result) continue;  // written straight to the caller's array
     Value& value = values_[operations_[step].result];
-    const auto free = std::find_if(busy_until.begin(), busy_until.end(), [&](size_t until) { return until < step; });
+    const auto free = std::find_if(busy_until.begin(), busy_until.end(),
+                                   [&](size_t until) { return until < step; });
     value.buffer = static_cast<int>(free - busy_until.begin());
     if (free == busy_until.end()) busy_until.emplace_back(), buffers_.emplace_back();
     busy_until[value.buffer] = value.last_use;
@@ -147,7 +150,8 @@ void Program::run(const Batch& batch, const float* input, size_t input_size, flo
                   const std::function<void()>& poll) {
   require(input_size == batch.tokens * input_width_, "the program's input has the wrong size");
   for (int token = 0; vocabulary_ && token < batch.tokens; ++token)
-    require(batch.ids[token] >= 0 && batch.ids[token] < vocabulary_, "a token id lies outside the vocabulary");
+    require(batch.ids[token] >= 0 && batch.ids[token] < vocabulary_,
+            "a token id lies outside the vocabulary");
   for (const auto& cache : caches_) cache->check(batch);
 
   std::lock_guard lock(cpu_->busy);
@@ -155,8 +159,10 @@ void Program::run(const Batch& batch, const float* input, size_t input_size, flo
     return value.only_outputs ? static_cast<int>(batch.output_rows.size()) : batch.tokens;
   };
   for (const Value& value : values_)
-    if (value.buffer >= 0) buffers_[value.buffer].reserve(sizeof(float) * rows_of(value) * value.width);
-  for (Value& value : values_) value.data = value.buffer >= 0 ? buffers_[value.buffer].data<float>() : result;
+    if (value.buffer >= 0)
+      buffers_[value.buffer].reserve(sizeof(float) * rows_of(value) * value.width);
+  for (Value& value : values_)
+    value.data = value.buffer >= 0 ? buffers_[value.buffer].data<float>() : result;
   input_ = input;
 
   auto before = std::chrono::steady_clock::now(), polled = before;
@@ -164,7 +170,8 @@ void Program::run(const Batch& batch, const float* input, size_t input_size, flo
     const Value& value = values_[operation.result];
     operation.run(batch, rows_of(value), value.data);
     const auto after = std::chrono::steady_clock::now();
-    operation.seconds += std::chrono::duration<double>(after - std::exchange(before, after)).count();
+    operation.seconds +=
+        std::chrono::duration<double>(after - std::exchange(before, after)).count();
     if (after - polled > std::chrono::milliseconds(200)) polled = after, poll();
   }
 }
@@ -172,7 +179,8 @@ void Program::run(const Batch& batch, const float* input, size_t input_size, flo
 std::vector<std::pair<std::string, double>> Program::take_profile() {
   std::lock_guard lock(cpu_->busy);
   std::map<std::string, double> totals;
-  for (Operation& operation : operations_) totals[operation.kind] += std::exchange(operation.seconds, 0);
+  for (Operation& operation : operations_)
+    totals[operation.kind] += std::exchange(operation.seconds, 0);
   return {totals.begin(), totals.end()};
 }
 

@@ -34,7 +34,8 @@ void store_token(const HeadView& head, int entry, const float* key, const float*
     const int left = head.head_dim - i;
     Entry lanes[kLanes];
     store_entry(lanes, load_some(key + i, left));
-    for (int lane = 0; lane < smaller(kLanes, left); ++lane) keys[(i + lane) * kPageTokens] = lanes[lane];
+    for (int lane = 0; lane < smaller(kLanes, left); ++lane)
+      keys[(i + lane) * kPageTokens] = lanes[lane];
     store_entry(values_in<Entry>(head, page, i / kGroup * kGroup) + token * kGroup + i % kGroup,
                 load_some(value + i, left));
   }
@@ -89,9 +90,11 @@ class Attention {
   void run() {
     const int start = read_queries();
     if (task_.ancestors) score_tree();
-    for (segment_ = start / kSegmentTokens * kSegmentTokens; segment_ < end_; segment_ += kSegmentTokens) {
+    for (segment_ = start / kSegmentTokens * kSegmentTokens; segment_ < end_;
+         segment_ += kSegmentTokens) {
       const int stop = smaller(end_, segment_ + kSegmentTokens);
-      for (int at = larger(segment_, start / kPageTokens * kPageTokens); at < stop; at += kPageTokens)
+      for (int at = larger(segment_, start / kPageTokens * kPageTokens); at < stop;
+           at += kPageTokens)
         score_page(at, scores().from(0, at - segment_));
       for (int i = 0; i < task_.queries; ++i) update_softmax(i);
       for (int tile = 0; tile < tiles_; ++tile) add_tile_values(tile);
@@ -132,7 +135,8 @@ class Attention {
     for (int i = 0; i < task_.queries; ++i) {
       const int row = (task_.first_query + i) / task_.group;
       Query& query = queries_[i];
-      query = {Floats{}, -kInfinity, task_.mask_offsets[2 * row], task_.mask_offsets[2 * row + 1], 0, nullptr};
+      query = {Floats{}, -kInfinity, task_.mask_offsets[2 * row], task_.mask_offsets[2 * row + 1],
+               0,        nullptr};
       query.straight_end = query.end;
       if (task_.ancestors) {
         query.ancestors = task_.ancestors + row * task_.tree_depth;
@@ -158,9 +162,10 @@ class Attention {
     const auto next = reinterpret_cast<uintptr_t>(values_in<Entry>(head_, page, 0));
     for (int tile = 0; tile < tiles_; ++tile) {
       with_rows<kTile>(task_.queries - tile * kTile, [&](auto height) {
-        weigh_tile<height.value, false>(results.from(tile * kTile, 0), vectors_.from(tile * kTile, 0),
-                                        keys_in<Entry>(head_, page), head_.head_dim,
-                                        ReadAhead::share(next, head_.head_dim, kLineBytes, tile, tiles_));
+        weigh_tile<height.value, false>(
+            results.from(tile * kTile, 0), vectors_.from(tile * kTile, 0),
+            keys_in<Entry>(head_, page), head_.head_dim,
+            ReadAhead::share(next, head_.head_dim, kLineBytes, tile, tiles_));
       });
     }
   }
@@ -177,7 +182,8 @@ class Attention {
     if (start >= end) return;
     float* row = scores()[i];
     for (int position = larger(start, query.straight_end); position < end; ++position)
-      row[position - segment_] = tree_scores_[i * kTreeSpan + place_of(query, position) - tree_page_start()];
+      row[position - segment_] =
+          tree_scores_[i * kTreeSpan + place_of(query, position) - tree_page_start()];
     const int first = (start - segment_) / kLanes * kLanes, stop = end - segment_;
     for (int j = first; j < start - segment_; ++j) row[j] = -kInfinity;
     for (int j = stop; j % kLanes; ++j) row[j] = -kInfinity;
@@ -209,8 +215,10 @@ class Attention {
     for (int i = first; i < first + rows; ++i)
       start = larger(start, queries_[i].start), end = smaller(end, queries_[i].straight_end);
     if (start >= end) start = end = segment_;
-    for (int i = first; i < first + rows; ++i) add_query_values(i, segment_start(queries_[i].start), start);
-    with_rows<kTile>(rows, [&](auto height) { add_values<height.value>(first, start, start, end - start); });
+    for (int i = first; i < first + rows; ++i)
+      add_query_values(i, segment_start(queries_[i].start), start);
+    with_rows<kTile>(
+        rows, [&](auto height) { add_values<height.value>(first, start, start, end - start); });
     for (int i = first; i < first + rows; ++i)
       add_query_values(i, larger(end, queries_[i].start), segment_end(queries_[i].end));
   }
@@ -230,9 +238,10 @@ class Attention {
       const int later = place + kSegmentTokens < end_ ? place + kSegmentTokens : place;
       const auto next = reinterpret_cast<uintptr_t>(keys_in<Entry>(head_, page_at(later)));
       for (int d = 0; d < head_.padded_dim; d += kGroup)
-        weigh_tile<Rows, true>(results_.from(first, d), scores().from(first, position - segment_),
-                               values_in<Entry>(head_, page_at(place), d) + token * kGroup, run,
-                               ReadAhead::share(next + d * kLineBytes, run, kLineBytes, first / kTile, tiles_));
+        weigh_tile<Rows, true>(
+            results_.from(first, d), scores().from(first, position - segment_),
+            values_in<Entry>(head_, page_at(place), d) + token * kGroup, run,
+            ReadAhead::share(next + d * kLineBytes, run, kLineBytes, first / kTile, tiles_));
       position += run, place += run, count -= run;
     }
   }

@@ -65,7 +65,8 @@ double exponentials(const float* values, int count, float shift, float scale, fl
   for (int start = 0; start < count; start += kStretch) {
     Floats sum{};
     for (int i = start; i < smaller(count, start + kStretch); i += kLanes) {
-      const Floats weight = exponential((load_some(values + i, count - i, -kInfinity) - shift) * scale);
+      const Floats weight =
+          exponential((load_some(values + i, count - i, -kInfinity) - shift) * scale);
       store_some(output + i, weight, count - i);
       sum += weight;
     }

@@ -33,9 +33,9 @@ struct FloatProduct {
   }
 
   template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2]) {
-    _Pragma("GCC unroll 4")
-    for (int input = 0; input < kGroup; ++input) {
+  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs,
+                                        Floats (*sums)[2]) {
+    _Pragma("GCC unroll 4") for (int input = 0; input < kGroup; ++input) {
       const Floats weights[] = {block.get(input, 0), block.get(input, 1)};
       FORERUN_UNROLL
       for (int row = 0; row < Rows; ++row) {

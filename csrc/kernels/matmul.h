@@ -1,10 +1,10 @@
-// Matrix products for every format. Each output is one lane's sum over the groups in order, whatever
-// the tile, the task or the thread, so a row's result depends on that row alone.
+// Matrix products for every format. Each output is one lane's sum over the groups in order,
+// whatever the tile, the task or the thread, so a row's result depends on that row alone.
 #pragma once
 
 template <class Product>
-FORERUN_INLINE typename Product::Input* inputs_of(const MatrixView& matrix, const PreparedRows& rows,
-                                                  int row) {
+FORERUN_INLINE typename Product::Input* inputs_of(const MatrixView& matrix,
+                                                  const PreparedRows& rows, int row) {
   constexpr int kTile = Product::kTileRows;
   return reinterpret_cast<typename Product::Input*>(rows.blocks) +
          size_t(row / kTile) * matrix.groups * kTile + row % kTile;
@@ -26,13 +26,15 @@ __attribute__((noinline)) void multiply_tile(const typename Product::Block* bloc
                                              Floats (*results)[2], ReadAhead ahead) {
   Floats sums[Rows][2];
   FORERUN_UNROLL
-  for (int row = 0; row < Rows; ++row) sums[row][0] = results[row][0], sums[row][1] = results[row][1];
+  for (int row = 0; row < Rows; ++row)
+    sums[row][0] = results[row][0], sums[row][1] = results[row][1];
   for (int group = 0; group < count; ++group) {
     ahead.step();
     Product::template accumulate<Rows>(blocks[group], inputs + group * Product::kTileRows, sums);
   }
   FORERUN_UNROLL
-  for (int row = 0; row < Rows; ++row) results[row][0] = sums[row][0], results[row][1] = sums[row][1];
+  for (int row = 0; row < Rows; ++row)
+    results[row][0] = sums[row][0], results[row][1] = sums[row][1];
 }
 
 FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task, int panel, int row,
@@ -57,21 +59,24 @@ void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTa
   constexpr int kTile = Product::kTileRows;
   constexpr int kBlockBytes = sizeof(typename Product::Block);
   // All tiles pass over one stretch of a panel while it is in the first-level cache.
-  constexpr int kStretch = (8192 + kBlockBytes - 1) / kBlockBytes;
+  const int stretches = larger(1, (matrix.groups * kBlockBytes + 4096) / 8192);
+  const int stretch = (matrix.groups + stretches - 1) / stretches;
   const int tiles = (task.rows + kTile - 1) / kTile;
   Floats sums[kMaxBlockRows][2];
   for (int panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
     for (int row = 0; row < task.rows; ++row) sums[row][0] = sums[row][1] = Floats{};
-    for (int group = 0; group < matrix.groups; group += kStretch) {
+    for (int group = 0; group < matrix.groups; group += stretch) {
       const auto* blocks = panel_of<Product>(matrix, panel) + group;
-      const int count = smaller(kStretch, matrix.groups - group);
-      const uintptr_t next = reinterpret_cast<uintptr_t>(blocks) + kStretch * kBlockBytes;
+      const int count = smaller(stretch, matrix.groups - group);
+      const uintptr_t next =
+          reinterpret_cast<uintptr_t>(blocks) + larger(stretch * kBlockBytes, 4096);
       for (int tile = 0; tile < tiles; ++tile) {
         const int row = tile * kTile;
         const auto* inputs = inputs_of<Product>(matrix, rows, task.first_row + row) + group * kTile;
         with_rows<kTile>(task.rows - row, [&](auto height) {
-          multiply_tile<Product, height.value>(blocks, count, inputs, sums + row,
-                                               ReadAhead::share(next, count, kBlockBytes, tile, tiles));
+          multiply_tile<Product, height.value>(
+              blocks, count, inputs, sums + row,
+              ReadAhead::share(next, count, kBlockBytes, tile, tiles));
         });
       }
     }

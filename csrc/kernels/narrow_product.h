@@ -74,7 +74,8 @@ struct IntegerProduct {
   }
 
   template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2]) {
+  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs,
+                                        Floats (*sums)[2]) {
     Words totals[Rows][2];
     FORERUN_UNROLL
     for (int part = 0; part < kParts; ++part) {

@@ -1,46 +1,65 @@
 // Moves weights between a checkpoint's rows and a matrix's panels.
 #pragma once
 
-// Turns one group of up to kLanes stored rows into one vector for each input, padded with zeros.
-template <class Element>
-FORERUN_INLINE void transpose_group(const Element* rows, int count, int width, int group,
-                                    Element (*columns)[kLanes]) {
-  const Element* first = rows + group * kGroup;
-  const int inputs = smaller(kGroup, width - group * kGroup);
-  if (count == kLanes && inputs == kGroup) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      FORERUN_UNROLL
-      for (int input = 0; input < kGroup; ++input) columns[input][lane] = first[size_t(lane) * width + input];
+FORERUN_INLINE void transpose(Words* square) {
+  FORERUN_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const Ints upper = (lane_numbers() & distance) != 0;
+    FORERUN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & distance) continue;
+      const Words a = square[i], b = square[i + distance];
+      square[i] = upper ? exchange(b, distance) : a;
+      square[i + distance] = upper ? b : exchange(a, distance);
     }
-    return;
   }
-  for (int lane = 0; lane < kLanes; ++lane)
-    for (int input = 0; input < kGroup; ++input)
-      columns[input][lane] = lane < count && input < inputs ? first[size_t(lane) * width + input] : 0;
 }
 
-void read_group(const void* rows, int count, int width, int group, Format source, Floats* values) {
-  if (source == Format::f32) {
-    float columns[kGroup][kLanes];
-    transpose_group(static_cast<const float*>(rows), count, width, group, columns);
-    __builtin_memcpy(values, columns, sizeof columns);
-    return;
-  }
-  uint16_t columns[kGroup][kLanes];
-  transpose_group(static_cast<const uint16_t*>(rows), count, width, group, columns);
-  for (int input = 0; input < kGroup; ++input) {
-    const Halves bits = load<Halves>(columns[input]);
-    values[input] =
-        source == Format::f16 ? widen(bits) : Floats(__builtin_convertvector(bits, Words) << 16);
+// Turns one group of up to kLanes stored rows into one vector for each input, padded with zeros.
+void read_group(const char* rows, int count, int width, int group, Format source, Floats* values) {
+  const int size = source == Format::f32 ? 4 : 2;
+  const size_t row_bytes = size_t(width) * size;
+  for (int input = 0; input < kGroup; input += sizeof(Words) / size) {
+    const size_t offset = size_t(group * kGroup + input) * size;
+    Words square[kLanes];
+    FORERUN_UNROLL
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane < count && offset + sizeof(Words) <= row_bytes) {
+        square[lane] = load<Words>(rows + lane * row_bytes + offset);
+        continue;
+      }
+      Words rest{};
+      if (lane < count && offset < row_bytes)
+        __builtin_memcpy(&rest, rows + lane * row_bytes + offset, row_bytes - offset);
+      square[lane] = rest;
+    }
+    transpose(square);
+    FORERUN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (source == Format::f32) {
+        values[input + i] = Floats(square[i]);
+      } else if (source == Format::bf16) {
+        values[input + 2 * i] = Floats(square[i] << 16);
+        values[input + 2 * i + 1] = Floats(square[i] & 0xffff0000u);
+      } else {
+        values[input + 2 * i] = widen(__builtin_convertvector(square[i], Halves));
+        values[input + 2 * i + 1] = widen(__builtin_convertvector(square[i] >> 16, Halves));
+      }
+    }
   }
 }
 
 template <class Product>
 bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count, Format source) {
   Ints broken{};
+  // The rows are read side by side, which the processor's own prefetching follows badly.
+  const int size = source == Format::f32 ? 4 : 2;
+  ReadAhead next_strip{reinterpret_cast<uintptr_t>(rows) + size_t(kLanes) * matrix.inputs * size,
+                       kLanes * kGroup * size};
   for (int group = 0; group < matrix.groups; ++group) {
     Floats values[kGroup];
-    read_group(rows, count, matrix.inputs, group, source, values);
+    next_strip.step();
+    read_group(static_cast<const char*>(rows), count, matrix.inputs, group, source, values);
     for (Floats value : values) broken |= (Words(value) & 0x7f800000u) == 0x7f800000u;
     if (Product::kMixed) mix_vectors<kGroup>(values);
     panel_of<Product>(matrix, strip / 2)[group].put(values, strip % 2);
@@ -59,6 +78,7 @@ void read_column(const MatrixView& matrix, int column, float* weights) {
       values[input / kLanes][input % kLanes] = block.get(input, strip % 2)[column % kLanes];
     if (Product::kMixed) mix_group(values);
     const int start = group * kGroup;
-    __builtin_memcpy(weights + start, values, sizeof(float) * smaller(kGroup, matrix.inputs - start));
+    __builtin_memcpy(weights + start, values,
+                     sizeof(float) * smaller(kGroup, matrix.inputs - start));
   }
 }

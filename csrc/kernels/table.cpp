@@ -43,9 +43,13 @@ constexpr char kName[] = "portable";
 #include "attention.h"
 
 template <class Product>
-constexpr MatrixKernels kMatrix = {
-    sizeof(typename Product::Block), sizeof(typename Product::Input), Product::kTileRows,
-    pack_strip<Product>, read_column<Product>, prepare_row<Product>, multiply<Product>};
+constexpr MatrixKernels kMatrix = {sizeof(typename Product::Block),
+                                   sizeof(typename Product::Input),
+                                   Product::kTileRows,
+                                   pack_strip<Product>,
+                                   read_column<Product>,
+                                   prepare_row<Product>,
+                                   multiply<Product>};
 
 template <class Entry>
 constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>};
@@ -55,8 +59,9 @@ constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>};
 const Kernels FORERUN_TABLE = {
     kName,
     kLanes,
-    {kMatrix<FloatProduct<F32Block>>, kMatrix<FloatProduct<F16Block>>, kMatrix<FloatProduct<Bf16Block>>,
-     kMatrix<IntegerProduct<IntegerBlock<8>>>, kMatrix<IntegerProduct<IntegerBlock<4>>>},
+    {kMatrix<FloatProduct<F32Block>>, kMatrix<FloatProduct<F16Block>>,
+     kMatrix<FloatProduct<Bf16Block>>, kMatrix<IntegerProduct<IntegerBlock<8>>>,
+     kMatrix<IntegerProduct<IntegerBlock<4>>>},
     {kCache<float>, kCache<uint16_t>},
     rms_norm,
     rotate_head,

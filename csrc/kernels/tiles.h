@@ -22,7 +22,8 @@ struct ReadAhead {
   uintptr_t address;
   int bytes_per_step;
 
-  static FORERUN_INLINE ReadAhead share(uintptr_t next, int steps, int step_bytes, int tile, int tiles) {
+  static FORERUN_INLINE ReadAhead share(uintptr_t next, int steps, int step_bytes, int tile,
+                                        int tiles) {
     const int bytes = (step_bytes + tiles - 1) / tiles;
     return {next + tile * steps * bytes, bytes};
   }

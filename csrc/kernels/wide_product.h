@@ -35,10 +35,12 @@ struct IntegerProduct {
   }
 
   template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2]) {
+  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs,
+                                        Floats (*sums)[2]) {
     Words totals[Rows][2];
     FORERUN_UNROLL
-    for (int row = 0; row < Rows; ++row) totals[row][0] = totals[row][1] = splat(inputs[row].offset);
+    for (int row = 0; row < Rows; ++row)
+      totals[row][0] = totals[row][1] = splat(inputs[row].offset);
     FORERUN_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const Words weights[] = {block.levels(step, 0), block.levels(step, 1)};
@@ -54,8 +56,8 @@ struct IntegerProduct {
       const Floats scale = widen(block.scales[strip]);
       FORERUN_UNROLL
       for (int row = 0; row < Rows; ++row)
-        sums[row][strip] =
-            multiply_add(to_floats(totals[row][strip]), scale * inputs[row].scale, sums[row][strip]);
+        sums[row][strip] = multiply_add(to_floats(totals[row][strip]), scale * inputs[row].scale,
+                                        sums[row][strip]);
     }
   }
 };

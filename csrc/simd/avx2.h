@@ -8,7 +8,9 @@ constexpr int kAttentionTileRows = 3;
 
 #include "vector.h"
 
-FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
 FORERUN_INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
 FORERUN_INLINE Halves narrow(Floats value) {
   return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));

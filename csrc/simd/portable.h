@@ -26,8 +26,8 @@ FORERUN_INLINE Halves narrow(Floats value) {
   const Words normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
   const Words finite = size < 0x1p-14f ? to_integers(size * 0x1p24f) : normal;
   const Words beyond = size == size ? splat(0x7c00u) : splat(0x7e00u);
-  return __builtin_convertvector((size < 65520.0f ? finite : beyond) | (Words(value) >> 16 & 0x8000u),
-                                 Halves);
+  return __builtin_convertvector(
+      (size < 65520.0f ? finite : beyond) | (Words(value) >> 16 & 0x8000u), Halves);
 }
 
 // Adds to each 32-bit lane its four products of an unsigned and a signed byte.

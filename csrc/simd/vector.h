@@ -51,13 +51,17 @@ FORERUN_INLINE T smaller(T a, T b) {
 }
 
 FORERUN_INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffffu); }
-FORERUN_INLINE Floats to_floats(Words value) { return __builtin_convertvector(Ints(value), Floats); }
+FORERUN_INLINE Floats to_floats(Words value) {
+  return __builtin_convertvector(Ints(value), Floats);
+}
 
 // Adding this to a float below 2^22 rounds it, and leaves the integer in the low bits.
 constexpr float kRounder = 12582912.0f;
 
 FORERUN_INLINE Floats rounded(Floats value) { return (value + kRounder) - kRounder; }
-FORERUN_INLINE Words to_integers(Floats value) { return Words(value + kRounder) - Words(splat(kRounder)); }
+FORERUN_INLINE Words to_integers(Floats value) {
+  return Words(value + kRounder) - Words(splat(kRounder));
+}
 
 FORERUN_INLINE Ints lane_numbers() {
   Ints numbers{};

@@ -61,7 +61,7 @@ class PagePool:
         return self.count - len(self._holders)
 
     def admit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> bool:
-        """Gives an empty table room for `tokens`, of which `reusable` may come from a prefix hit."""
+        """Gives an empty table room for `tokens`, of which a prefix hit may give `reusable`."""
         hits: list[int] = []
         while self._idle_limit and (len(hits) + 1) * PAGE_TOKENS <= reusable:
             page = self._page_named.get(table.digest(tokens, len(hits)))

@@ -62,13 +62,13 @@ class Intake:
         match prompt:
             case str(text):
                 return self._encode(text, add_special_tokens=True)
-            case {"prompt": str(text), **rest} if not rest:
+            case {"prompt": str(text)} if len(prompt) == 1:
                 return self._encode(text, add_special_tokens=True)
-            case {"messages": messages, **rest} if not rest:
+            case {"messages": messages} if len(prompt) == 1:
                 return self._encode(self.tokenizer.render_chat(messages), add_special_tokens=False)
-            case {"prompt_token_ids": list() | tuple() | range() as ids, **rest} if not rest:
+            case {"prompt_token_ids": list() | tuple() | range() as ids} if len(prompt) == 1:
                 return ids
-            case {"prompt_token_ids": np.ndarray(ndim=1) as array, **rest} if not rest:
+            case {"prompt_token_ids": np.ndarray(ndim=1) as array} if len(prompt) == 1:
                 return list(array)
         raise PromptError(
             'a prompt is text, {"prompt_token_ids": [...]} or {"messages": [...]}, '

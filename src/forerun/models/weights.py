@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -37,7 +38,7 @@ class _Stack:
         cuts = sorted(
             {*range(0, rows, step), *(at for at in edges if at % _ROW_MULTIPLE == 0), rows}
         )
-        return list(zip(cuts, cuts[1:], strict=False))
+        return list(pairwise(cuts))
 
     def read(self, start: int, stop: int, as_float32: bool) -> NDArray[Any]:
         pieces = []

@@ -1,0 +1,30 @@
+"""Builds the kernels of an instruction set that this machine lacks, on SIMDe's intrinsics."""
+
+import ctypes
+import platform
+import subprocess
+from pathlib import Path
+
+import simde_py
+
+from forerun.backends.cpu import _native
+
+SOURCE = Path(__file__).parents[1] / "csrc/kernels/table.cpp"
+CAPSULE_NAME = b"forerun.Kernels"
+
+
+def emulated_kernels(isa, folder):
+    library = folder / f"{isa}.so"
+    tuning = ["-march=native"] if platform.machine() == "x86_64" else []
+    subprocess.run(
+        [
+            *("c++", "-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-w", *tuning),
+            *("-Wno-psabi", "-DFORERUN_EMULATED", f"-DFORERUN_{isa.upper()}"),
+            *(f"-I{simde_py.get_include()}", SOURCE, "-o", library),
+        ],
+        check=True,
+    )
+    table = ctypes.c_char.in_dll(ctypes.CDLL(library), f"forerun_{isa}_kernels")
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    new_capsule = signature(("PyCapsule_New", ctypes.pythonapi))
+    return _native.Kernels.from_capsule(new_capsule(ctypes.addressof(table), CAPSULE_NAME, None))

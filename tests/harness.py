@@ -1,0 +1,107 @@
+"""Ways to steer an engine into the case that a test is about."""
+
+import random
+
+from forerun import LLM
+from forerun.sampling.verify import Draft
+
+VOCABULARY = 320
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def plain_llm(model, **options):
+    options = {"enable_prefix_caching": False, "threads": 1, **options}
+    return LLM(model, speculative_config={"method": "naive"}, **options)
+
+
+def engine_of(llm):
+    return llm._driver.engine
+
+
+def prompt(length, seed=0):
+    chooser = random.Random(f"{length} {seed}")
+    return {"prompt_token_ids": [chooser.randrange(VOCABULARY) for _ in range(length)]}
+
+
+def essence(results):
+    """All that must not depend on how a result was computed. Floats compare bit for bit."""
+    return [
+        (result.prompt_logprobs, result.outputs, result.metrics.generated_tokens)
+        for result in results
+    ]
+
+
+def solo(llm, prompts, params):
+    each = params if isinstance(params, list) else [params] * len(prompts)
+    return [llm.generate(one, own)[0] for one, own in zip(prompts, each, strict=True)]
+
+
+def assert_idle(llm):
+    engine = engine_of(llm)
+    engine.audit()
+    assert engine.runner.pool.available == engine.runner.pool.count
+    assert not engine.scheduler.waiting and not engine.scheduler.running
+
+
+def chain(right, wrong=0):
+    """Drafts that are right for `right` tokens, and then wrong."""
+
+    def shape(root, future, chooser):
+        tokens = [root, *future[:right], *[(t + 1) % VOCABULARY for t in future[right:][:wrong]]]
+        return Draft(tokens, list(range(-1, len(tokens) - 1)))
+
+    return shape
+
+
+def tree(most_right=8, decoys=12):
+    """Drafts whose right path lies scattered among wrong branches."""
+
+    def shape(root, future, chooser):
+        tokens, parents, depths = [root], [-1], [0]
+        tip, right = 0, chooser.randint(0, most_right)
+        moves = [True] * right + [False] * decoys
+        chooser.shuffle(moves)
+        for is_right in moves:
+            parent = tip if is_right else chooser.randrange(len(tokens))
+            if depths[parent] >= len(future):
+                continue
+            truth = future[depths[parent]]
+            tokens.append(truth if is_right else (truth + len(tokens)) % VOCABULARY)
+            parents.append(parent)
+            depths.append(depths[parent] + 1)
+            tip = len(tokens) - 1 if is_right else tip
+        return Draft(tokens, parents)
+
+    return shape
+
+
+class ScriptedSpeculator:
+    """Knows the replies in advance, and drafts from them in a given shape, whatever it costs."""
+
+    def __init__(self, results, shape):
+        self._texts = [r.prompt_token_ids + o.token_ids for r in results for o in r.outputs]
+        self._shape = shape
+        self._chooser = random.Random(0)
+
+    def propose(self, replies, load, spare_rows):
+        drafts = {}
+        for reply in replies:
+            known = len(reply.tokens)
+            text = next((text for text in self._texts if text[:known] == reply.tokens), [])
+            draft = self._shape(
+                reply.tokens[-1], text[known : reply.length_limit - 1], self._chooser
+            )
+            drafts[reply] = Draft(draft.tokens[: spare_rows + 1], draft.parents[: spare_rows + 1])
+            spare_rows -= len(drafts[reply].tokens) - 1
+        return drafts
+
+    def observe(self, *_):
+        pass
+
+    def forget(self, reply):
+        pass
+
+
+def script(llm, results, shape):
+    engine_of(llm).speculator = ScriptedSpeculator(results, shape)
+    return llm

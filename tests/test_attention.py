@@ -1,0 +1,102 @@
+"""Paged attention against a slow twin, in a cache whose unused entries are NaN."""
+
+import numpy as np
+import pytest
+
+from forerun.backends.contract import CacheShape
+from forerun.backends.cpu import _native
+from forerun.batch import Slot, SlotTable
+from forerun.pages import PAGE_TOKENS, PageTable
+
+PAGES = 12
+
+
+class Layer:
+    def __init__(self, backend, format, heads, kv_heads, head_dim, window=0):
+        self.format, self.window = format, window
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.width = (heads + 2 * kv_heads) * head_dim
+        self.cache = backend.cache(CacheShape(2, kv_heads, head_dim), format, PAGES)
+        self.forward = backend.record(
+            lambda ops: ops.attention(ops.input(self.width), self.cache, 1, 0.3)
+        )
+        self.pages = np.random.default_rng(0).permutation(PAGES).tolist()
+        assert np.isnan(self.feed(np.full((PAGES * PAGE_TOKENS, self.width), np.nan), 0)).all()
+
+    def rows(self, count, seed=0):
+        return np.random.default_rng(seed).standard_normal((count, self.width), np.float32)
+
+    def feed(self, rows, cached, parents=None):
+        table = SlotTable.of([Slot([0] * len(rows), cached, self.pages, 0, parents)])
+        arrays = {name: getattr(table, name) for name in table.__slots__}
+        batch = _native.preprocess(**arrays, window=self.window)
+        return self.forward(batch, rows.astype(np.float32)).numpy().copy()
+
+    def twin(self, rows):
+        heads = rows.reshape(len(rows), -1, self.head_dim)
+        stored = heads[:, self.heads :].astype(np.float16 if self.format == "f16" else np.float32)
+        keys, values = np.split(stored.astype(float).repeat(self.heads // self.kv_heads, 1), 2, 1)
+        scores = 0.3 * np.einsum("qhd,khd->hqk", heads[:, : self.heads], keys)
+        back = np.arange(len(rows))[:, None] - np.arange(len(rows))
+        weights = np.exp(scores) * ((back >= 0) & (back < (self.window or np.inf)))
+        mixed = np.einsum("hqk,khd->qhd", weights / weights.sum(2, keepdims=True), values)
+        return mixed.reshape(len(rows), -1)
+
+
+@pytest.fixture(
+    params=[("f16", 2, 2, 64), ("f32", 6, 2, 20), ("f16", 7, 1, 34, 45), ("f32", 1, 1, 2, 3)],
+    ids=str,
+)
+def layer(request, backend):
+    return Layer(backend, *request.param)
+
+
+def test_a_prompt_matches_the_twin(layer):
+    rows = layer.rows(261)
+    np.testing.assert_allclose(layer.feed(rows, 0), layer.twin(rows), atol=1e-5)
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 33])
+def test_chunks_give_the_same_bits(layer, chunk):
+    rows = layer.rows(150)
+    pieces = [layer.feed(rows[at : at + chunk], at) for at in range(0, 150, chunk)]
+    assert np.array_equal(np.concatenate(pieces), layer.feed(rows, 0))
+
+
+@pytest.mark.parametrize("cached", [1, 29, 32, 124, 127, 128])
+def test_a_tree_node_has_the_bits_of_its_chain(layer, cached):
+    chooser = np.random.default_rng(cached)
+    parents = [-1] + [int(chooser.integers(max(0, row - 6), row)) for row in range(1, 40)]
+    rows = layer.rows(40, seed=1)
+    layer.feed(layer.rows(cached), 0)
+    together = layer.feed(rows, cached, parents)
+    for row in range(40):
+        path = [row]
+        while path[0]:
+            path.insert(0, parents[path[0]])
+        alone = layer.feed(rows[path], cached, range(-1, len(path) - 1))
+        assert np.array_equal(alone[-1], together[row])
+
+
+def test_copied_entries_attend_as_the_originals_did(layer):
+    rows = layer.rows(50)
+    expected = layer.feed(rows, 0)[-1]
+    entries = PageTable(pages=layer.pages).entries
+    layer.cache.copy(entries(range(49)), entries(range(107, 156)))
+    layer.feed(layer.rows(50, seed=1), 0)
+    layer.cache.copy(entries(range(107, 156)), entries(range(49)))
+    assert np.array_equal(layer.feed(rows[49:], 49)[0], expected)
+
+
+def test_values_beyond_f16_stay_finite(backend):
+    layer = Layer(backend, "f16", 1, 1, 8)
+    assert np.isfinite(layer.feed(layer.rows(3) * 1e6, 0)).all()
+
+
+def test_entries_outside_the_cache_are_refused(backend):
+    layer = Layer(backend, "f16", 1, 1, 8)
+    with pytest.raises(ValueError, match="outside the cache"):
+        layer.cache.copy([0], [PAGES * PAGE_TOKENS])
+    layer.pages = [PAGES]
+    with pytest.raises(ValueError, match="outside the cache"):
+        layer.feed(layer.rows(1), 0)

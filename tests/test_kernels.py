@@ -1,0 +1,167 @@
+"""Matrix and row kernels against slow twins in float64, on every instruction set."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from forerun.backends.cpu.backend import CpuBackend
+from forerun.batch import Slot, SlotTable
+from forerun.pages import pages_for
+
+FORMATS = ["f32", "f16", "bf16", "int8", "int4"]
+STORED = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
+
+
+def run(backend, forward, states=None, ids=None, cached=0):
+    ids = ids or [0] * len(states)
+    slot = Slot(ids, cached, range(pages_for(cached + len(ids))), len(ids))
+    return backend.record(forward)(backend.preprocess(SlotTable.of([slot])), states).numpy()
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def packed(backend, format, *parts):
+    matrix = backend.matrix(format, *parts[0].shape, gated=len(parts) == 2)
+    for part, weights in enumerate(parts):
+        stored = weights.astype(STORED.get(format, np.float32))
+        for start in range(0, len(stored), 32):
+            assert matrix.fill(part, start, stored[start : start + 32])
+    return matrix
+
+
+def as_stored(backend, format, weights):
+    matrix = packed(backend, format, weights)
+    return run(backend, lambda ops: ops.embed(matrix), ids=list(range(len(weights)))).astype(float)
+
+
+def multiply(backend, matrix, x):
+    return run(backend, lambda ops: ops.linear(ops.input(x.shape[1]), matrix), x)
+
+
+def assert_product(got, x, weights, format):
+    # An input is off by at most half a step, and a step is at most 8/124 of the largest input.
+    # Those errors are independent, and five deviations of their sum stay below this bound.
+    step = np.abs(x).max(1, keepdims=True) * (0.05 if "int" in format else 2e-6)
+    assert np.all(
+        np.abs(got - x.astype(float) @ weights.T) <= step * np.linalg.norm(weights, axis=1)
+    )
+
+
+@pytest.mark.parametrize("format", ["f32", "f16", "bf16"])
+def test_float_weights_are_stored_without_loss(backend, format):
+    weights = normal(70, 45) * np.logspace(-9, 3, 45, dtype=np.float32)  # subnormal f16 too
+    expected = weights.astype(STORED.get(format, np.float32)).astype(float)
+    assert np.array_equal(as_stored(backend, format, weights), expected)
+
+
+@pytest.mark.parametrize(("format", "levels"), [("int8", 127), ("int4", 8)])
+def test_quantizing_is_as_close_as_plain_rounding(backend, format, levels):
+    weights = normal(67, 96)
+    weights[5] = 0
+    stored = as_stored(backend, format, weights)
+    step = np.abs(weights.reshape(67, 3, 32)).max(2) / levels
+    assert np.mean((stored - weights) ** 2) < 1.05 * np.mean(step**2) / 12
+    assert not stored[5].any()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(1, 1, 1), (3, 17, 31), (5, 33, 65), (13, 100, 600), (101, 47, 96)],
+)
+def test_products_match_the_twin(backend, format, rows, outputs, inputs):
+    weights, x = normal(outputs, inputs, seed=1), normal(rows, inputs)
+    got = multiply(backend, packed(backend, format, weights), x)
+    assert_product(got, x, as_stored(backend, format, weights), format)
+    if inputs > 1:
+        error = np.linalg.norm(got - x @ weights.T) / np.linalg.norm(x @ weights.T)
+        assert error < {"f32": 1e-6, "f16": 1e-3, "bf16": 4e-3, "int8": 0.02, "int4": 0.11}[format]
+
+
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_extreme_values_overflow_no_integer_sum(backend, format):
+    signs = np.sign(normal(24, 128))
+    signs[0], signs[1], signs[2, ::32] = 1, -1, -1
+    signs[3], signs[3, ::32] = 1, -1.001  # all but one weight at the highest level
+    x = np.concatenate([signs, signs * 1e20, signs * 1e-20, 0 * signs[:1]])
+    weights = as_stored(backend, format, signs)
+    error = multiply(backend, packed(backend, format, signs), x) - x.astype(float) @ weights.T
+    # Equal inputs all round the same way, by up to 4/124. One overflow would add about 30.
+    assert np.all(np.abs(error) <= np.abs(x).max(1, keepdims=True) * 128 * 4.1 / 124)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_does_not_depend_on_its_company(backend, format):
+    weights, x = normal(75, 555, seed=1), normal(110, 555)
+    x[::7] *= 1000
+    matrix = packed(backend, format, weights)
+    together = multiply(backend, matrix, x)
+    for count in range(1, 15):
+        assert np.array_equal(
+            multiply(backend, matrix, x[count:][:count]), together[count:][:count]
+        )
+    other = CpuBackend(threads=5)
+    assert np.array_equal(multiply(other, packed(other, format, weights), x), together)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_bias_gate_and_residual(backend, format):
+    gate, value, x, biases = (
+        normal(43, 43, seed=1),
+        normal(43, 43, seed=2),
+        normal(6, 43),
+        normal(2, 43),
+    )
+    x[0] *= 100  # far into both of the activation's tails
+    g, v = (multiply(backend, packed(backend, format, w), x).astype(float) for w in (gate, value))
+    g, v = g + biases[0], v + biases[1]
+    matrix = packed(backend, format, gate, value)
+    for part in (0, 1):
+        matrix.set_bias(part, biases[part])
+    got = run(backend, lambda ops: ops.linear(state := ops.input(43), matrix, state), x)
+    np.testing.assert_allclose(got, x + g * np.exp(-np.logaddexp(0, -g)) * v, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 7, 64, 1001])
+def test_rms_norm(backend, width):
+    x, weight = normal(20, width), normal(width)
+    x[0] = 0
+    got = run(backend, lambda ops: ops.rms_norm(ops.input(width), weight, 1e-5), x)
+    expected = x / np.sqrt(np.mean(x.astype(float) ** 2, 1, keepdims=True) + 1e-5) * weight
+    np.testing.assert_allclose(got, expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize("head_dim", [2, 20, 64])
+def test_rope(backend, head_dim):
+    x, frequencies = normal(5, 3 * head_dim), np.abs(normal(head_dim // 2))
+
+    def forward(ops):
+        return ops.rope(ops.input(3 * head_dim), ops.rotations(frequencies, 1.25), 2)
+
+    heads = x.reshape(5, 3, 2, -1).astype(float)
+    angles = np.arange(9000, 9005, dtype=np.float32)[:, None, None] * frequencies
+    turned = (heads[:, :2, 0] + 1j * heads[:, :2, 1]) * 1.25 * np.exp(1j * angles.astype(float))
+    heads[:, :2] = np.stack([turned.real, turned.imag], 2)
+    np.testing.assert_allclose(
+        run(backend, forward, x, cached=9000), heads.reshape(5, -1), atol=2e-6
+    )
+
+
+def test_nothing_unchecked_reaches_a_kernel():
+    backend = CpuBackend(1)
+    matrix = packed(backend, "f32", normal(8, 8))
+    for cause, misuse in {
+        "vocabulary": lambda: run(backend, lambda ops: ops.embed(matrix), ids=[8]),
+        "wrong width": lambda: multiply(backend, matrix, normal(2, 9)),
+        "wrong size": lambda: run(backend, lambda ops: ops.input(9), normal(2, 8)),
+        "no such value": lambda: backend.record(lambda ops: ops.linear(3, matrix)),
+        "another backend": lambda: multiply(CpuBackend(1), matrix, normal(2, 8)),
+        "outside the matrix": lambda: matrix.fill(0, 32, normal(8, 8)),
+        "wrong shape": lambda: matrix.fill(0, 0, normal(8, 7)),
+        "wrong length": lambda: matrix.set_bias(0, normal(7)),
+        "out of range": lambda: backend.matrix("int8", -1, 8),
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            misuse()
