@@ -18,12 +18,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from peer import FORMATS, Peer, comparison_parser, model_name
-from probe import Probe
 
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.source import locate
 from forerun.text import Tokenizer
+from peer import FORMATS, Peer, comparison_parser, model_name
+from probe import Probe
 
 WINDOW = 512
 FIRST = WINDOW // 2  # rows FIRST to WINDOW - 2 are scored

@@ -11,13 +11,12 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from peer import FORMATS, Peer, comparison_parser, model_name
-from probe import Probe
-
 from forerun import SamplingParams
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.source import locate
 from forerun.outputs import Metrics
+from peer import FORMATS, Peer, comparison_parser, model_name
+from probe import Probe
 
 PREFILL_TOKENS = 512
 STEP_ROWS = (1, 4, 8, 16)

@@ -46,9 +46,8 @@ def seconds(values: list[float]) -> str:
 
 def weight_and_kv_bytes(model: str, quantization: str, threads: int) -> tuple[int, int]:
     """Call this after the runs: a child's peak memory starts from that of its parent."""
-    from probe import Probe
-
     from forerun import SamplingParams
+    from probe import Probe
 
     probe = Probe(model, quantization, threads)
     [reply] = probe.llm.chat([{"role": "user", "content": PROMPT}], SamplingParams(max_tokens=1))

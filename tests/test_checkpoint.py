@@ -7,12 +7,12 @@ import psutil
 import pytest
 import torch
 from safetensors.numpy import save_file
-from tiny_models import write_tiny_llama
 from transformers import LlamaForCausalLM
 
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.source import locate
+from tiny_models import write_tiny_llama
 
 INDEX = "model.safetensors.index.json"
 ONES = np.ones((3, 2), np.float32)

@@ -8,7 +8,6 @@ import sys
 from typing import NamedTuple
 
 import pytest
-from tiny_models import write_tiny_llama
 from tokenizers import Tokenizer
 
 from forerun import LLM, SamplingParams
@@ -16,6 +15,7 @@ from forerun.cli import app, batch, flags
 from forerun.config import EngineConfig
 from forerun.driver import Driver
 from forerun.engine.request import Intake
+from tiny_models import write_tiny_llama
 
 SHORT = ["--seed", "1", "--max-tokens", "8", "--ignore-eos"]
 PARAMS = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from subprocess import PIPE
 
 import pytest
+
 from tiny_models import write_tiny_llama
 
 ENDLESS = ["--ignore-eos", "--threads", "1"]

@@ -26,7 +26,7 @@ def test_idle_pages_are_reused_before_more_memory_is_touched():
     assert len(touched) <= 6
 
 
-moves = st.tuples(st.sampled_from("admit draft fork release".split()), st.integers(0, 150))
+moves = st.tuples(st.sampled_from(["admit", "draft", "fork", "release"]), st.integers(0, 150))
 
 
 @given(st.lists(moves, max_size=60), st.sampled_from([0, 2, 9]))

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from forerun import LLM, OptionError, SamplingParams
-from harness import VOCABULARY, chain, essence, plain_llm, prompt, script
+from harness import VOCABULARY, chain, essence, plain_llm, prompt, script, solo
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +38,8 @@ def test_sampled_counts_fit_the_model_under_a_poor_drafter(tiny, plain):
             for id, own in chances([*start, *path]).items()
         }
     options = {"temperature": 2, "top_k": 3, "max_tokens": 3, "ignore_eos": True, "n": 100}
-    llm = script(LLM(tiny), [reply(plain, seed=99, **options)], chain(4))  # other seeds' replies
-    results = llm.generate([prompt(6)] * 60, [SamplingParams(seed=s, **options) for s in range(60)])
+    llm = script(LLM(tiny, max_num_seqs=100), [reply(plain, seed=99, **options)], chain(4))
+    results = solo(llm, [prompt(6)] * 60, [SamplingParams(seed=s, **options) for s in range(60)])
     counts = Counter(tuple(output.token_ids) for result in results for output in result.outputs)
     assert sum(result.metrics.accepted for result in results) > 1000
     observed = [counts[path] for path in expected]

@@ -6,13 +6,13 @@ from typing import Any
 
 import pytest
 import tokenizers
-from tiny_models import CHATML, CORPUS, EOS_ID, write_tiny_tokenizer
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from forerun.errors import ModelError, PromptError
 from forerun.models.source import locate
 from forerun.text import TextStream, Tokenizer
+from tiny_models import CHATML, CORPUS, EOS_ID, write_tiny_tokenizer
 
 TEXTS = [
     "",
