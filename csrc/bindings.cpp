@@ -73,10 +73,10 @@ void bind_preprocess(nb::module_& module) {
   module.def(
       "preprocess",
       [](Array<int32_t, 1> fed, Array<int32_t, 1> prefill, Array<int32_t, 1> cached,
-         Optional<int32_t, 1> outputs, Optional<bool, 1> paused, Optional<int64_t, 2> input_ids,
-         Optional<int64_t, 2> draft_tokens, Optional<int32_t, 2> draft_parents,
-         Optional<int32_t, 2> prefill_last_seen, Optional<int32_t, 2> pages, int window,
-         std::optional<int64_t> token_bound) {
+         Optional<int32_t, 1> outputs, Optional<int32_t, 1> held, Optional<bool, 1> paused,
+         Optional<int64_t, 2> input_ids, Optional<int64_t, 2> draft_tokens,
+         Optional<int32_t, 2> draft_parents, Optional<int32_t, 2> prefill_last_seen,
+         Optional<int32_t, 2> pages, int window, std::optional<int64_t> token_bound) {
         const size_t slots = fed.size();
         require(slots <= 1 << 24, "the table has too many slots");
         require(token_bound.value_or(0) >= 0, "the token count given is negative");
@@ -86,6 +86,7 @@ void bind_preprocess(nb::module_& module) {
             .prefill = per_slot(Optional<int32_t, 1>(prefill), slots),
             .cached = per_slot(Optional<int32_t, 1>(cached), slots),
             .outputs = per_slot(outputs, slots),
+            .held = per_slot(held, slots),
             .paused = per_slot(paused, slots),
             .input_ids = per_slot(input_ids, slots),
             .draft_tokens = per_slot(draft_tokens, slots),
@@ -97,9 +98,10 @@ void bind_preprocess(nb::module_& module) {
         });
       },
       "fed"_a, "prefill"_a, "cached"_a, nb::kw_only(), "outputs"_a = nb::none(),
-      "paused"_a = nb::none(), "input_ids"_a = nb::none(), "draft_tokens"_a = nb::none(),
-      "draft_parents"_a = nb::none(), "prefill_last_seen"_a = nb::none(), "pages"_a = nb::none(),
-      "window"_a = 0, "token_bound"_a = nb::none());
+      "held"_a = nb::none(), "paused"_a = nb::none(), "input_ids"_a = nb::none(),
+      "draft_tokens"_a = nb::none(), "draft_parents"_a = nb::none(),
+      "prefill_last_seen"_a = nb::none(), "pages"_a = nb::none(), "window"_a = 0,
+      "token_bound"_a = nb::none());
 }
 
 void bind_cpu(nb::module_& module) {
@@ -139,6 +141,7 @@ void bind_storage(nb::module_& module) {
              nb::gil_scoped_release released;
              return matrix.fill(part, first, rows.data(), static_cast<int>(rows.shape(0)), source);
            })
+      .def("copy_rows", &Matrix::copy_rows, nb::call_guard<nb::gil_scoped_release>())
       .def("set_bias", [](Matrix& matrix, int part, Array<float, 1> bias) {
         require(bias.size() == size_t(matrix.outputs()), "the bias has the wrong length");
         nb::gil_scoped_release released;
@@ -208,6 +211,12 @@ void bind_sampling(nb::module_& module) {
                         float min_p, int top_k, float top_p, uint64_t seed, uint64_t position) {
     return draw(kernels, span_of(logits), {temperature, min_p, top_k, top_p}, seed, position);
   });
+  module.def("guesses",
+             [](const Kernels& kernels, Array<float, 1> logits, float temperature, float min_p,
+                int top_k, float top_p, uint64_t seed, uint64_t position, int count) {
+               return guesses(kernels, span_of(logits), {temperature, min_p, top_k, top_p}, seed,
+                              position, count);
+             });
   module.def("logprobs", [](const Kernels& kernels, Array<float, 1> logits, int token, int count) {
     return logprobs(kernels, span_of(logits), token, count);
   });

@@ -14,6 +14,7 @@ namespace {
 constexpr uint64_t kOddStride = 0x9e3779b97f4a7c15;
 // Noise lies between -3.7 and 36.8, so a token this far below the likeliest can never win.
 constexpr float kHopeless = 41;
+constexpr float kNegligible = 8;  // a guess this far below the likeliest is not worth a row
 
 // SplitMix64's output function (Steele, Lea and Flood, 2014).
 uint64_t scramble(uint64_t x) {
@@ -55,9 +56,13 @@ std::vector<Candidate> likeliest(std::span<const float> logits, float floor, siz
     kept.resize(count);
     floor = kept.back().logit;
   };
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (!(logits[token] >= floor)) continue;
-    kept.push_back({logits[token], static_cast<int>(token)});
+  constexpr size_t kStretch = 64;  // most hold no candidate, and one vector loop finds that out
+  for (size_t start = 0; start < logits.size(); start += kStretch) {
+    const size_t stop = std::min(start + kStretch, logits.size());
+    int reaching = 0;
+    for (size_t token = start; token < stop; ++token) reaching += logits[token] >= floor;
+    for (size_t token = start; reaching && token < stop; ++token)
+      if (logits[token] >= floor) kept.push_back({logits[token], static_cast<int>(token)});
     if (kept.size() >= 2 * count + 16) trim();
   }
   if (kept.size() > count) trim();
@@ -113,6 +118,60 @@ void check_row(std::span<const float> logits) {
   require(!logits.empty() && logits.size() <= 1 << 24, "the row of logits is empty or too long");
 }
 
+struct Scored {
+  double score;
+  int token;
+
+  bool operator<(const Scored& other) const {
+    return score > other.score || (score == other.score && token < other.token);
+  }
+};
+
+// The `count` best scores of a draw, the best first; none if the largest logit is not finite.
+std::vector<Scored> contenders(const Kernels& kernels, std::span<const float> logits,
+                               const Filters& filters, uint64_t seed, uint64_t position,
+                               size_t count) {
+  check_row(logits);
+  require(filters.temperature >= 0 && std::isfinite(filters.temperature) && filters.top_k >= 0 &&
+              filters.min_p >= 0 && filters.min_p <= 1 && filters.top_p >= 0 && filters.top_p <= 1,
+          "a sampling filter is out of range");
+  const int likeliest_token = kernels.argmax(logits.data(), static_cast<int>(logits.size()));
+  const float top = logits[likeliest_token];
+  if (!std::isfinite(top)) return {};
+  if (filters.temperature == 0 && count == 1) return {{top, likeliest_token}};
+
+  std::vector<Scored> best;
+  const auto rank = [&](Scored scored) {
+    best.insert(std::upper_bound(best.begin(), best.end(), scored), scored);
+    if (best.size() > count) best.pop_back();
+  };
+  if (filters.temperature == 0) {
+    for (const Candidate& candidate : likeliest(logits, top - kNegligible, count))
+      rank({candidate.logit, candidate.token});
+    return best;
+  }
+
+  const uint64_t stream = stream_of(seed, position);
+  const double sharpness = 1.0 / filters.temperature;
+  double bar = -INFINITY;
+  const auto consider = [&](float logit, int token) {
+    const double base = (double(logit) - top) * sharpness;
+    const uint64_t bits = random_bits(stream, token);
+    if (base + gumbel_bound(bits) < bar) return;
+    rank({base + gumbel(bits), token});
+    if (best.size() == count) bar = best.back().score;
+  };
+  const float floor = top + filters.temperature * std::max(-kHopeless, std::log(filters.min_p));
+  if (filters.top_k || filters.top_p < 1) {
+    for (const Candidate& candidate : filter(kernels, logits, top, floor, filters))
+      consider(candidate.logit, candidate.token);
+  } else {
+    for (size_t token = 0; token < logits.size(); ++token)
+      if (logits[token] >= floor) consider(logits[token], static_cast<int>(token));
+  }
+  return best;
+}
+
 }  // namespace
 
 std::vector<float> adjust(std::span<const float> logits, const Adjustments& changes) {
@@ -149,35 +208,27 @@ double noise(uint64_t seed, uint64_t position, int token) {
 
 int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters,
          uint64_t seed, uint64_t position) {
-  check_row(logits);
-  require(filters.temperature >= 0 && std::isfinite(filters.temperature) && filters.top_k >= 0 &&
-              filters.min_p >= 0 && filters.min_p <= 1 && filters.top_p >= 0 && filters.top_p <= 1,
-          "a sampling filter is out of range");
-  int best = kernels.argmax(logits.data(), static_cast<int>(logits.size()));
-  const float top = logits[best];
-  if (!std::isfinite(top)) return -1;
-  if (filters.temperature == 0) return best;
+  const std::vector<Scored> best = contenders(kernels, logits, filters, seed, position, 1);
+  return best.empty() ? -1 : best[0].token;
+}
 
-  const uint64_t stream = stream_of(seed, position);
-  const double sharpness = 1.0 / filters.temperature;
-  double best_score = gumbel(random_bits(stream, best));
-  const auto consider = [&](float logit, int token) {
-    const double base = (double(logit) - top) * sharpness;
-    const uint64_t bits = random_bits(stream, token);
-    if (base + gumbel_bound(bits) < best_score) return;
-    const double score = base + gumbel(bits);
-    if (score > best_score || (score == best_score && token < best))
-      best_score = score, best = token;
+std::vector<std::pair<int, float>> guesses(const Kernels& kernels, std::span<const float> logits,
+                                           const Filters& filters, uint64_t seed, uint64_t position,
+                                           int count) {
+  constexpr int kRivals = 16;  // enough to tell a flat distribution from a peaked one
+  require(count >= 1 && count <= kRivals, "the count of guesses is out of range");
+  const std::vector<Scored> best = contenders(kernels, logits, filters, seed, position, kRivals);
+  // Two models differ in their logits, so gaps are compared on that scale at any temperature.
+  const double scale = filters.temperature ? filters.temperature : 1;
+  const auto weight = [&](const Scored& one) {
+    return std::exp((one.score - best[0].score) * scale);
   };
-  const float floor = top + filters.temperature * std::max(-kHopeless, std::log(filters.min_p));
-  if (filters.top_k || filters.top_p < 1) {
-    for (const Candidate& candidate : filter(kernels, logits, top, floor, filters))
-      consider(candidate.logit, candidate.token);
-  } else {
-    for (size_t token = 0; token < logits.size(); ++token)
-      if (logits[token] >= floor) consider(logits[token], static_cast<int>(token));
-  }
-  return best;
+  double total = 0;
+  for (const Scored& one : best) total += weight(one);
+  std::vector<std::pair<int, float>> result;
+  for (size_t i = 0; i < std::min<size_t>(count, best.size()); ++i)
+    result.emplace_back(best[i].token, static_cast<float>(weight(best[i]) / total));
+  return result;
 }
 
 Ranked logprobs(const Kernels& kernels, std::span<const float> logits, int token, int count) {

@@ -35,6 +35,12 @@ double noise(uint64_t seed, uint64_t position, int token);
 int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters,
          uint64_t seed, uint64_t position);
 
+// The `count` tokens that come nearest to winning that draw, the winner first, each with a rough
+// chance that it would win under a similar model and the same noise.
+std::vector<std::pair<int, float>> guesses(const Kernels& kernels, std::span<const float> logits,
+                                           const Filters& filters, uint64_t seed, uint64_t position,
+                                           int count);
+
 // (token, logprob, rank) for `token`, and then for the others among the `count` likeliest.
 using Ranked = std::vector<std::tuple<int, float, int>>;
 Ranked logprobs(const Kernels& kernels, std::span<const float> logits, int token, int count);

@@ -49,6 +49,7 @@ struct MatrixKernels {
   // Returns false if a weight is not finite.
   bool (*pack_strip)(const MatrixView&, int strip, const void* rows, int count, Format source);
   void (*read_column)(const MatrixView&, int column, float* weights);
+  void (*copy_column)(const MatrixView& from, int column, const MatrixView& to, int place);
   void (*prepare_row)(const MatrixView&, const float* input, int row, const PreparedRows&);
   void (*multiply)(const MatrixView&, const PreparedRows&, const MatrixTask&);
 };
@@ -67,7 +68,7 @@ struct HeadView {
 struct AttentionTask {
   HeadView head;
   const int32_t* pages;
-  int cached, fed;
+  int cached, stored;  // a tree's entries lie between these
   int first_query, queries, group;
   const float* input;
   size_t input_stride;

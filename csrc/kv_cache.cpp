@@ -103,7 +103,7 @@ void KvCache::attend(int layer, const Batch& batch, const float* qkv, int query_
         .head = view(layer, head),
         .pages = batch.pages.data() + size_t(share.slot) * batch.page_columns,
         .cached = batch.cached[share.slot],
-        .fed = batch.token_starts[share.slot + 1] - batch.token_starts[share.slot],
+        .stored = batch.stored[share.slot],
         .first_query = share.first_query,
         .queries = share.queries,
         .group = group,

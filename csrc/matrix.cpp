@@ -54,6 +54,17 @@ void Matrix::set_bias(int part, const float* bias) {
   view_.bias = bias_.data();
 }
 
+void Matrix::copy_rows(int first, const Matrix& source, const std::vector<int>& rows) {
+  require(source.cpu_ == cpu_ && source.format_ == format_ && source.inputs() == inputs(),
+          "rows can be copied only between matrices of one kind");
+  require(!gated() && !source.gated() && !source.view_.bias, "only plain matrices can share rows");
+  require(first >= 0 && first + rows.size() <= size_t(outputs()),
+          "the rows lie outside the matrix");
+  for (int row : rows) require(row >= 0 && row < source.outputs(), "a row lies outside its matrix");
+  std::lock_guard lock(cpu_->busy);
+  for (int row : rows) kernels_.copy_column(source.view_, row, view_, first++);
+}
+
 void Matrix::multiply(const float* input, int rows, const float* residual, float* output) const {
   if (rows == 0) return;
   const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);

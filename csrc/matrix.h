@@ -16,6 +16,8 @@ class Matrix {
   // Packs the rows of `part` from `first` on. Returns false if a weight is not finite.
   bool fill(int part, int first, const void* rows, int count, Format source);
   void set_bias(int part, const float* bias);
+  // Takes the given rows of `source`, bit for bit, as the rows from `first` on.
+  void copy_rows(int first, const Matrix& source, const std::vector<int>& rows);
 
   // The caller holds `cpu->busy`. `residual` may be null.
   void multiply(const float* input, int rows, const float* residual, float* output) const;

@@ -16,12 +16,22 @@ bool reads_drafts(const SlotTable& table, int slot) {
   return table.draft_tokens && !table.prefill[slot];
 }
 
-// The parent of each of a slot's rows, or null when each row follows the one before.
+int held_columns(const SlotTable& table, int slot) {
+  return table.held && table.fed[slot] && reads_drafts(table, slot) ? table.held[slot] : 0;
+}
+
+int depth_of(const int32_t* parents, int column) {
+  int depth = 0;
+  for (; column; column = parents[column]) ++depth;
+  return depth;
+}
+
+// The parent of each of a slot's columns, or null when each follows the one before.
 const int32_t* branching_parents(const SlotTable& table, int slot) {
   if (!table.draft_parents || !reads_drafts(table, slot)) return nullptr;
   const int32_t* parents = table.draft_parents[slot];
-  for (int row = 1; row < table.fed[slot]; ++row)
-    if (parents[row] != row - 1) return parents;
+  for (int column = 1; column < held_columns(table, slot) + table.fed[slot]; ++column)
+    if (parents[column] != column - 1) return parents;
   return nullptr;
 }
 
@@ -39,11 +49,15 @@ void check_slot(const SlotTable& table, int slot) {
   }
   const int cached = table.cached[slot];
   require(cached >= 0 && cached <= kMaxPosition, "a slot's cached length is out of range");
+  require(held_columns(table, slot) >= 0, "a slot's count of held drafts is negative");
+  const int64_t columns = int64_t{held_columns(table, slot)} + fed;
   const int outputs = output_count(table, slot);
   require(outputs >= 0 && outputs <= fed, "a slot asks for logits of rows that it does not feed");
   if (reads_drafts(table, slot)) {
-    require(fed <= table.draft_tokens.width, "a slot feeds more tokens than draft_tokens is wide");
-    require(!table.draft_parents || fed <= table.draft_parents.width, "a draft lacks its parents");
+    require(columns <= table.draft_tokens.width,
+            "a slot feeds more tokens than draft_tokens is wide");
+    require(!table.draft_parents || columns <= table.draft_parents.width,
+            "a draft lacks its parents");
   } else if (table.input_ids) {
     require(fed <= table.input_ids.width, "a slot feeds more tokens than input_ids is wide");
   }
@@ -54,12 +68,13 @@ void check_slot(const SlotTable& table, int slot) {
       require(table.prefill_last_seen[slot][row] <= kMaxPosition, "a mask offset is out of range");
   }
   if (const int32_t* parents = branching_parents(table, slot)) {
-    require(fed <= kMaxTreeRows, "a draft tree has too many nodes");
-    for (int row = 1; row < fed; ++row)
-      require(parents[row] >= 0 && parents[row] < row, "a draft node must come after its parent");
+    require(columns <= kMaxTreeRows, "a draft tree has too many nodes");
+    for (int column = 1; column < columns; ++column)
+      require(parents[column] >= 0 && parents[column] < column,
+              "a draft node must come after its parent");
   }
   if (table.pages) {
-    const int64_t needed = ceil_div<int64_t>(int64_t{cached} + fed, kPageTokens);
+    const int64_t needed = ceil_div<int64_t>(cached + columns, kPageTokens);
     require(needed <= table.pages.width, "a slot has too few pages");
     for (int column = 0; column < needed; ++column) {
       const int page = table.pages[slot][column];
@@ -70,23 +85,23 @@ void check_slot(const SlotTable& table, int slot) {
 
 int visible_end(const SlotTable& table, int slot, int row, int position) {
   if (table.paused && table.paused[slot]) return 0;
-  if (!table.prefill[slot]) return table.cached[slot] ? position + 1 : 0;
-  return (table.prefill_last_seen ? table.prefill_last_seen[slot][row] : position) + 1;
+  const bool two_way = table.prefill_last_seen && table.prefill[slot];
+  return (two_way ? table.prefill_last_seen[slot][row] : position) + 1;
 }
 
 void pack_slot(const SlotTable& table, int slot, Batch& batch) {
   const int first = batch.token_starts[slot];
-  const int fed = table.fed[slot];
+  const int fed = table.fed[slot], held = held_columns(table, slot);
   const int cached = table.cached[slot];
   const SlotArray<int64_t>& ids = reads_drafts(table, slot) ? table.draft_tokens : table.input_ids;
   const int32_t* parents = branching_parents(table, slot);
   for (int row = 0; row < fed; ++row) {
     const int token = first + row;
-    const int place = cached + row;
-    // A node's position comes from its depth; its place in the cache comes from its row.
-    const int position = parents && row ? batch.positions[first + parents[row]] + 1 : place;
+    const int column = held + row, place = cached + column;
+    // A node's position comes from its depth; its place in the cache comes from its column.
+    const int position = parents ? cached + depth_of(parents, column) : place;
     const int end = visible_end(table, slot, row, position);
-    if (ids) batch.ids[token] = ids[slot][row];
+    if (ids) batch.ids[token] = ids[slot][column];
     batch.slot_of_token[token] = slot;
     batch.positions[token] = position;
     batch.mask_offsets[2 * token] = table.window ? std::max(0, end - table.window) : 0;
@@ -98,20 +113,18 @@ void pack_slot(const SlotTable& table, int slot, Batch& batch) {
   }
   for (int row = fed - output_count(table, slot); row < fed; ++row)
     batch.output_rows.push_back(first + row);
+  batch.stored.push_back(cached + held + fed);
   batch.output_starts.push_back(static_cast<int32_t>(batch.output_rows.size()));
 }
 
 void list_ancestors(const SlotTable& table, int slot, Batch& batch) {
   const int32_t* parents = branching_parents(table, slot);
   if (!parents) return;
-  const int first = batch.token_starts[slot];
-  const auto line = [&](int row) {
-    return batch.ancestors.data() + size_t(first + row) * batch.tree_depth;
-  };
   for (int row = 0; row < table.fed[slot]; ++row) {
-    const int depth = batch.positions[first + row] - table.cached[slot];
-    if (row) std::copy_n(line(parents[row]), depth, line(row));
-    line(row)[depth] = row;
+    const size_t token = batch.token_starts[slot] + row;
+    int column = held_columns(table, slot) + row;
+    for (int depth = depth_of(parents, column); depth >= 0; --depth, column = parents[column])
+      batch.ancestors[token * batch.tree_depth + depth] = column;
   }
 }
 

@@ -22,6 +22,9 @@ struct SlotTable {
   const int32_t* prefill = nullptr;  // seq_lens_encoder, read only as zero or not
   const int32_t* cached = nullptr;   // seq_lens_decoder
   const int32_t* outputs = nullptr;  // last rows that need logits; null for the default rule
+  // Leading draft columns that earlier passes stored, past `cached`; null for none. A model that
+  // grows a draft feeds only the new nodes.
+  const int32_t* held = nullptr;
   const bool* paused = nullptr;
   SlotArray<int64_t> input_ids;
   SlotArray<int64_t> draft_tokens;
@@ -45,12 +48,13 @@ struct Batch {
   std::vector<int32_t> output_starts;  // [slots + 1]
   std::vector<int32_t> output_rows;
 
-  // [tokens, tree_depth]: the row in its slot of a token's ancestor at each depth, ending with the
+  // [tokens, tree_depth]: the draft column of a token's ancestor at each depth, ending with the
   // token itself. All -1 in a slot whose rows form a chain.
   int tree_depth = 0;
   std::vector<int32_t> ancestors;
 
   std::vector<int32_t> cached;
+  std::vector<int32_t> stored;  // each slot's entries in the cache after this pass
   int page_columns = 0;
   std::vector<int32_t> pages;          // [slots, page_columns]
   std::vector<int32_t> cache_entries;  // where each token's key and value go; empty with no pages

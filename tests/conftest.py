@@ -1,9 +1,15 @@
+import io
+import json
+import sys
+from typing import NamedTuple
+
 import pytest
 from hypothesis import settings
 
 from emulation import emulated_kernels
 from forerun.backends.cpu import _native
 from forerun.backends.cpu.backend import CpuBackend
+from forerun.cli import app
 from tiny_models import write_tiny_llama
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,3 +38,26 @@ def backend(every_isa):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: list[str]
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.out.splitlines()]
+
+
+@pytest.fixture
+def forerun(capfd, monkeypatch):
+    def run(*arguments, stdin=b"", keyboard=False):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
+        monkeypatch.setattr(sys.stdin, "isatty", lambda: keyboard)
+        capfd.readouterr()
+        status = app.run([str(argument) for argument in arguments])
+        out, err = capfd.readouterr()
+        return Ran(status, out, err.splitlines())
+
+    return run

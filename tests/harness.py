@@ -1,9 +1,12 @@
 """Ways to steer an engine into the case that a test is about."""
 
 import random
+from types import SimpleNamespace
 
 from forerun import LLM
+from forerun.config import SpeculativeConfig
 from forerun.sampling.verify import Draft
+from forerun.speculation.speculator import Speculator
 
 VOCABULARY = 320
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,10 +39,40 @@ def solo(llm, prompts, params):
     return [llm.generate(one, own)[0] for one, own in zip(prompts, each, strict=True)]
 
 
+def simulate_time(llm, row=0.02, drafter=0.05):
+    """Gives the planner a clock that only passes advance, so that its choices repeat.
+
+    A target pass takes a second and `row` for each further row; a draft model's takes `drafter`
+    times that. The prices may be changed on the object that is returned.
+    """
+    engine = engine_of(llm)
+    clock = SimpleNamespace(now=0.0, row=row, drafter=drafter, passes=[])
+
+    def charge(runner):
+        run = runner.run
+
+        def charged(slots):
+            rows = [len(slot.tokens) - slot.held for slot in slots]
+            is_target = runner is engine.runner
+            clock.now += (1 + clock.row * (sum(rows) - 1)) * (1 if is_target else clock.drafter)
+            clock.passes.append(("target" if is_target else "drafter", rows))
+            return run(slots)
+
+        runner.run = charged
+
+    for runner in engine.runners:
+        charge(runner)
+    old = engine.speculator
+    if old.model:
+        old.model.relative_size = drafter
+    engine.speculator = Speculator(old.config, old.drafters, old.model, lambda: clock.now)
+    return clock
+
+
 def assert_idle(llm):
     engine = engine_of(llm)
     engine.audit()
-    assert engine.runner.pool.available == engine.runner.pool.count
+    assert all(runner.pool.available == runner.pool.count for runner in engine.runners)
     assert not engine.scheduler.waiting and not engine.scheduler.running
 
 
@@ -48,7 +81,7 @@ def chain(right, wrong=0):
 
     def shape(root, future, chooser):
         tokens = [root, *future[:right], *[(t + 1) % VOCABULARY for t in future[right:][:wrong]]]
-        return Draft(tokens, list(range(-1, len(tokens) - 1)))
+        return Draft(tokens, range(-1, len(tokens) - 1), ["script"] * len(tokens))
 
     return shape
 
@@ -70,15 +103,16 @@ def tree(most_right=8, decoys=12):
             parents.append(parent)
             depths.append(depths[parent] + 1)
             tip = len(tokens) - 1 if is_right else tip
-        return Draft(tokens, parents)
+        return Draft(tokens, parents, ["script"] * len(tokens))
 
     return shape
 
 
-class ScriptedSpeculator:
+class ScriptedSpeculator(Speculator):
     """Knows the replies in advance, and drafts from them in a given shape, whatever it costs."""
 
     def __init__(self, results, shape):
+        super().__init__(SpeculativeConfig(method="naive"), [])
         self._texts = [r.prompt_token_ids + o.token_ids for r in results for o in r.outputs]
         self._shape = shape
         self._chooser = random.Random(0)
@@ -91,15 +125,9 @@ class ScriptedSpeculator:
             draft = self._shape(
                 reply.tokens[-1], text[known : reply.length_limit - 1], self._chooser
             )
-            drafts[reply] = Draft(draft.tokens[: spare_rows + 1], draft.parents[: spare_rows + 1])
+            drafts[reply] = draft.head(spare_rows + 1)
             spare_rows -= len(drafts[reply].tokens) - 1
         return drafts
-
-    def observe(self, *_):
-        pass
-
-    def forget(self, reply):
-        pass
 
 
 def script(llm, results, shape):

@@ -26,8 +26,8 @@ class Layer:
     def rows(self, count, seed=0):
         return np.random.default_rng(seed).standard_normal((count, self.width), np.float32)
 
-    def feed(self, rows, cached, parents=None):
-        table = SlotTable.of([Slot([0] * len(rows), cached, self.pages, 0, parents)])
+    def feed(self, rows, cached, parents=None, held=0):
+        table = SlotTable.of([Slot([0] * (held + len(rows)), cached, self.pages, 0, parents, held)])
         arrays = {name: getattr(table, name) for name in table.__slots__}
         batch = _native.preprocess(**arrays, window=self.window)
         return self.forward(batch, rows.astype(np.float32)).numpy().copy()
@@ -70,6 +70,11 @@ def test_a_tree_node_has_the_bits_of_its_chain(layer, cached):
     rows = layer.rows(40, seed=1)
     layer.feed(layer.rows(cached), 0)
     together = layer.feed(rows, cached, parents)
+    layer.feed(layer.rows(40, seed=2), cached)
+    levels = [
+        layer.feed(rows[at : at + 5], cached, parents[: at + 5], at) for at in range(0, 40, 5)
+    ]
+    assert np.array_equal(np.concatenate(levels), together)
     for row in range(40):
         path = [row]
         while path[0]:

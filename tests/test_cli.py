@@ -1,17 +1,15 @@
 """The commands, run in this process against a tiny model."""
 
 import dataclasses
-import io
 import json
 import shutil
 import sys
-from typing import NamedTuple
 
 import pytest
 from tokenizers import Tokenizer
 
 from forerun import LLM, SamplingParams
-from forerun.cli import app, batch, flags
+from forerun.cli import batch, flags
 from forerun.config import EngineConfig
 from forerun.driver import Driver
 from forerun.engine.request import Intake
@@ -19,16 +17,6 @@ from tiny_models import write_tiny_llama
 
 SHORT = ["--seed", "1", "--max-tokens", "8", "--ignore-eos"]
 PARAMS = SamplingParams(seed=1, max_tokens=8, ignore_eos=True)
-
-
-class Ran(NamedTuple):
-    status: int
-    out: str
-    err: list[str]
-
-    @property
-    def rows(self):
-        return [json.loads(line) for line in self.out.splitlines()]
 
 
 @pytest.fixture(scope="module")
@@ -49,19 +37,6 @@ def tokenizer(model):
 @pytest.fixture
 def prompt_of(tokenizer):
     return lambda row: tokenizer.decode(row["prompt_token_ids"], skip_special_tokens=False)
-
-
-@pytest.fixture
-def forerun(capfd, monkeypatch):
-    def run(*arguments, stdin=b"", keyboard=False):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        monkeypatch.setattr(sys.stdin, "isatty", lambda: keyboard)
-        capfd.readouterr()
-        status = app.run([str(argument) for argument in arguments])
-        out, err = capfd.readouterr()
-        return Ran(status, out, err.splitlines())
-
-    return run
 
 
 @pytest.fixture
@@ -319,7 +294,7 @@ def test_reading_pauses_behind_a_slow_row(forerun, monkeypatch, model, jsonl, tm
     source = jsonl({"prompt": "slow", "max_tokens": 100}, *["a", b"bad"] * 8)
     forerun("generate", model, "--input", source, "--output", target, *SHORT)
     assert max(read - done for read, done in enumerate(written, 1)) == 4
-    rows = Ran(0, target.read_text(), []).rows
+    rows = [json.loads(line) for line in target.read_text().splitlines()]
     assert [(row["line"], "error" in row) for row in rows] == [
         (line, line > 1 and line % 2 == 1) for line in range(1, 18)
     ]
@@ -347,7 +322,9 @@ def test_an_interrupt_keeps_rows_that_finished_early(forerun, model, jsonl, inte
     interrupt_after(lambda delta: delta.result and delta.prompt_index == 2)
     with pytest.raises(KeyboardInterrupt):
         forerun("generate", model, "--input", source, "--output", target, *SHORT)
-    assert [row["line"] for row in Ran(0, target.read_text(), []).rows] == [1, 3]
+    assert [
+        row["line"] for row in [json.loads(line) for line in target.read_text().splitlines()]
+    ] == [1, 3]
 
 
 def test_chat_keeps_and_clears_the_conversation(forerun, model, prompt_of):

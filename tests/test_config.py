@@ -155,8 +155,11 @@ def test_options_that_conflict():
     ("config", "reason"),
     [
         ({"method": "mtp"}, "does not support method 'mtp'"),
-        ({"model": "small"}, "does not support the option 'model'"),
-        ({"suffix_decoding_min_token_prob": 0.1}, "does not support"),
+        ({"mtp_strategy": "with_ngram"}, "does not support"),
+        ({"suffix_decoding_min_token_prob": 1.1}, "from 0 to 1"),
+        ({"method": "draft_model"}, "needs a model"),
+        ({"method": "ngram", "model": "small"}, "takes no model"),
+        ({"quantization": "int4"}, "none is given"),
         ({"verify_strategy": "topp"}, "would change the output"),
     ],
 )

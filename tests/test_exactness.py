@@ -1,11 +1,23 @@
 """Ids and logprobs are bit-equal to those of plain decoding, alone, however they are computed."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from forerun import LLM, SamplingParams
-from harness import SMOLLM, assert_idle, chain, essence, plain_llm, prompt, script, solo, tree
+from harness import (
+    SMOLLM,
+    assert_idle,
+    chain,
+    essence,
+    plain_llm,
+    prompt,
+    script,
+    simulate_time,
+    solo,
+    tree,
+)
 from tiny_models import write_tiny_llama
 
 # One below, at and above a tile, a page and a segment of attention.
@@ -59,12 +71,45 @@ def test_trees(case, every_isa, run):
     assert total("drafted") > total("accepted") > total("generated_tokens") / 2
 
 
-@pytest.mark.parametrize(
-    "speculation", [None, {"method": "ngram", "num_speculative_tokens": 5, "adaptive": False}]
-)
-def test_real_drafters(case, speculation):
-    total = case.check(speculative_config=speculation, run=solo)
-    assert total("accepted") > 0 or speculation is None  # the planner may rightly draft nothing
+STRESSES = {
+    "batched": {},
+    "alone": {"run": solo},
+    "cramped": {"kv_cache_tokens": 256, "max_num_batched_tokens": 24},
+}
+
+
+@pytest.mark.parametrize("stress", STRESSES)
+@pytest.mark.parametrize("method", ["ngram", "suffix", "recycle", "draft_model"])
+def test_each_drafters_fixed_chains(case, method, stress):
+    speculation = {"method": method, "num_speculative_tokens": 5, "adaptive": False}
+    if method == "draft_model":
+        speculation |= {"model": case.folder, "quantization": "int4"}
+    assert case.check(speculative_config=speculation, **STRESSES[stress])("accepted") > 0
+
+
+@pytest.mark.parametrize("stress", STRESSES)
+def test_all_drafters_in_one_tree(case, stress):
+    options = dict(STRESSES[stress])
+    run, drafters = options.pop("run", LLM.generate), set()
+
+    def with_predictions(llm, prompts, params):
+        simulate_time(llm, row=0.002, drafter=0.01)
+        texts = [result.outputs[0].text for result in case.reference(llm.isa)]
+        results = run(
+            llm,
+            prompts,
+            [
+                replace(own, prediction=text[::2] + text)
+                for own, text in zip(params, texts, strict=True)
+            ],
+        )
+        drafters.update(name for result in results for name in result.metrics.by_drafter)
+        return results
+
+    speculation = {"model": case.folder, "quantization": "int4"}
+    case.check(run=with_predictions, speculative_config=speculation, **options)
+    # All five guess, but a shared node is credited to the most confident.
+    assert drafters > {"prediction", "draft_model"}
 
 
 @pytest.mark.parametrize("budget", [1, 7, 16, 33, 4096])

@@ -124,6 +124,19 @@ def test_bias_gate_and_residual(backend, format):
     np.testing.assert_allclose(got, x + g * np.exp(-np.logaddexp(0, -g)) * v, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_copied_rows_keep_their_bits(backend, format):
+    source, x = packed(backend, format, normal(70, 45, seed=1)), normal(3, 45)
+    rows = np.random.default_rng(0).integers(0, 70, 50).tolist()
+    copy = source.blank(50)
+    copy.copy_rows(0, source, range(50))
+    copy.copy_rows(0, source, rows)
+    assert np.array_equal(multiply(backend, copy, x), multiply(backend, source, x)[:, rows])
+    for first, bad in ((1, rows), (0, [70]), (-1, [0])):
+        with pytest.raises(ValueError, match="outside"):
+            copy.copy_rows(first, source, bad)
+
+
 @pytest.mark.parametrize("width", [1, 7, 64, 1001])
 def test_rms_norm(backend, width):
     x, weight = normal(20, width), normal(width)

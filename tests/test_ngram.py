@@ -11,7 +11,7 @@ class Reply:
 
 def chain(cursor, length):
     tokens = []
-    while cursor and len(tokens) < length:
+    while cursor and cursor.guesses() and len(tokens) < length:
         tokens.append(cursor.guesses()[0][0])
         cursor = cursor.after(tokens[-1])
     return tokens

@@ -131,7 +131,7 @@ class Attention {
 
   // Returns the first position that any query sees.
   int read_queries() {
-    int start = task_.cached + task_.fed;
+    int start = task_.stored;
     for (int i = 0; i < task_.queries; ++i) {
       const int row = (task_.first_query + i) / task_.group;
       Query& query = queries_[i];
@@ -171,7 +171,7 @@ class Attention {
   }
 
   void score_tree() {
-    for (int place = tree_page_start(); place < task_.cached + task_.fed; place += kPageTokens)
+    for (int place = tree_page_start(); place < task_.stored; place += kPageTokens)
       score_page(place, {tree_scores_ + (place - tree_page_start()), kTreeSpan});
   }
 

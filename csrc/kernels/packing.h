@@ -82,3 +82,11 @@ void read_column(const MatrixView& matrix, int column, float* weights) {
                      sizeof(float) * smaller(kGroup, matrix.inputs - start));
   }
 }
+
+template <class Product>
+void copy_column(const MatrixView& from, int column, const MatrixView& to, int place) {
+  const auto* source = panel_of<Product>(from, column / (2 * kLanes));
+  auto* target = panel_of<Product>(to, place / (2 * kLanes));
+  for (int group = 0; group < from.groups; ++group)
+    target[group].copy(Column(place), source[group], Column(column));
+}

@@ -48,6 +48,7 @@ constexpr MatrixKernels kMatrix = {sizeof(typename Product::Block),
                                    Product::kTileRows,
                                    pack_strip<Product>,
                                    read_column<Product>,
+                                   copy_column<Product>,
                                    prepare_row<Product>,
                                    multiply<Product>};
 

@@ -6,12 +6,27 @@
 constexpr int kGroupVectors = kGroup / kLanes;
 constexpr int kSteps = kGroup / 4;  // a 32-bit lane holds four inputs' bytes
 
+// Where a column of the matrix lies in its panel.
+struct Column {
+  explicit Column(int column) : strip(column / kLanes % 2), lane(column % kLanes) {}
+  int strip, lane;
+};
+
+template <class Vector, int Count>
+void copy_lanes(Vector (&target)[Count][2], Column to, const Vector (&source)[Count][2],
+                Column from) {
+  for (int i = 0; i < Count; ++i) target[i][to.strip][to.lane] = source[i][from.strip][from.lane];
+}
+
 struct F32Block {
   Floats weights[kGroup][2];
 
   FORERUN_INLINE Floats get(int input, int strip) const { return weights[input][strip]; }
   void put(const Floats* values, int strip) {
     for (int input = 0; input < kGroup; ++input) weights[input][strip] = values[input];
+  }
+  void copy(Column to, const F32Block& source, Column from) {
+    copy_lanes(weights, to, source.weights, from);
   }
 };
 
@@ -21,6 +36,9 @@ struct F16Block {
   FORERUN_INLINE Floats get(int input, int strip) const { return widen(weights[input][strip]); }
   void put(const Floats* values, int strip) {
     for (int input = 0; input < kGroup; ++input) weights[input][strip] = narrow(values[input]);
+  }
+  void copy(Column to, const F16Block& source, Column from) {
+    copy_lanes(weights, to, source.weights, from);
   }
 };
 
@@ -35,6 +53,13 @@ struct Bf16Block {
     for (int input = 0; input < kGroup; ++input) {
       const Words bits = Words(values[input]), old = weights[input];
       weights[input] = strip ? (old & 0xffffu) | bits : (old & 0xffff0000u) | bits >> 16;
+    }
+  }
+  void copy(Column to, const Bf16Block& source, Column from) {
+    for (int input = 0; input < kGroup; ++input) {
+      const uint32_t bits = source.weights[input][from.lane] >> (16 * from.strip) & 0xffffu;
+      const uint32_t other = weights[input][to.lane] & (to.strip ? 0xffffu : 0xffff0000u);
+      weights[input][to.lane] = other | bits << (16 * to.strip);
     }
   }
 };
@@ -69,6 +94,11 @@ struct IntegerBlock {
       Words& place = packed[step * Bits / 8][strip];
       place = Bits == 4 && step % 2 ? place | word << 4 : word;
     }
+  }
+
+  void copy(Column to, const IntegerBlock& source, Column from) {
+    copy_lanes(packed, to, source.packed, from);
+    scales[to.strip][to.lane] = source.scales[from.strip][from.lane];
   }
 
  private:

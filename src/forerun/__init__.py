@@ -13,12 +13,20 @@ if TYPE_CHECKING:
         PromptError,
     )
     from forerun.llm import LLM
-    from forerun.outputs import CompletionOutput, Delta, Logprob, Metrics, RequestOutput
+    from forerun.outputs import (
+        CompletionOutput,
+        Delta,
+        DraftCounts,
+        Logprob,
+        Metrics,
+        RequestOutput,
+    )
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "Delta",
+    "DraftCounts",
     "ForerunError",
     "InsufficientMemoryError",
     "Logprob",

@@ -16,6 +16,7 @@ class Slot(NamedTuple):
     pages: Sequence[int]
     outputs: int  # how many of the last rows need logits
     parents: Sequence[int] | None = None  # of a draft's rows; None for a chunk
+    held: int = 0  # a draft's leading rows that an earlier pass stored, and that are not fed again
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class SlotTable:
     prefill: NDArray[np.int32]
     cached: NDArray[np.int32]
     outputs: NDArray[np.int32]
+    held: NDArray[np.int32]
     input_ids: NDArray[np.int64]
     draft_tokens: NDArray[np.int64]
     draft_parents: NDArray[np.int32]
@@ -36,10 +38,11 @@ class SlotTable:
         chunks = [slot.tokens if slot.parents is None else () for slot in slots]
         drafts = [() if slot.parents is None else slot.tokens for slot in slots]
         return cls(
-            fed=np.array([len(slot.tokens) for slot in slots], np.int32),
+            fed=np.array([len(slot.tokens) - slot.held for slot in slots], np.int32),
             prefill=np.array([len(chunk) for chunk in chunks], np.int32),
             cached=np.array([slot.cached for slot in slots], np.int32),
             outputs=np.array([slot.outputs for slot in slots], np.int32),
+            held=np.array([slot.held for slot in slots], np.int32),
             input_ids=_padded(chunks, np.int64),
             draft_tokens=_padded(drafts, np.int64),
             draft_parents=_padded([slot.parents or () for slot in slots], np.int32),

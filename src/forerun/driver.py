@@ -81,7 +81,7 @@ class Driver:
         held = []
 
         def hold(number: int, frame: FrameType | None) -> None:
-            if self.engine.in_pass:
+            if any(runner.in_pass for runner in self.engine.runners):
                 handler(number, frame)
             else:
                 held.append(number)

@@ -63,15 +63,23 @@ def update_attn_mask_offsets(
     is_block_step: ArrayLike | None = None,
 ) -> _Int32s:
     """Returns a (start, end) pair for each packed token, flattened."""
-    full, paused = attn_mask_offsets_full, is_block_step
+    fed = _lengths("seq_lens_this_time", seq_lens_this_time)
+    encoder = _lengths("seq_lens_encoder", seq_lens_encoder)
+    decoder = _lengths("seq_lens_decoder", seq_lens_decoder)
+    blocked = (
+        np.zeros_like(fed) if is_block_step is None else _lengths("is_block_step", is_block_step)
+    )
+    if not len(fed) == len(encoder) == len(decoder) == len(blocked):
+        raise ValueError("every array needs one entry for each slot")
+    full = attn_mask_offsets_full
     batch = _native.preprocess(
-        _lengths("seq_lens_this_time", seq_lens_this_time),
-        _lengths("seq_lens_encoder", seq_lens_encoder),
-        _lengths("seq_lens_decoder", seq_lens_decoder),
+        fed,
+        encoder,
+        decoder,
         prefill_last_seen=None
         if full is None
         else _table("attn_mask_offsets_full", full, np.int32),
-        paused=None if paused is None else _lengths("is_block_step", paused) != 0,
+        paused=(blocked != 0) | ((encoder == 0) & (decoder == 0)),
         token_bound=np.size(ids_remove_padding),
     )
     _check_starts(batch, cu_seqlens_q)

@@ -1,6 +1,6 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -18,6 +18,12 @@ TokenLogprobs = dict[int, Logprob]
 
 
 @dataclass(slots=True)
+class DraftCounts:
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(slots=True)
 class Metrics:
     """Counts over all choices of a request. Times are seconds since it was submitted."""
 
@@ -30,6 +36,9 @@ class Metrics:
     queue_time: float = 0.0
     time_to_first_token: float = 0.0
     total_time: float = 0.0
+    # A node that several drafters guessed counts for the most confident. Depths start at 1.
+    by_drafter: dict[str, DraftCounts] = field(default_factory=dict)
+    by_depth: dict[int, DraftCounts] = field(default_factory=dict)
 
     @property
     def tokens_per_step(self) -> float:
@@ -72,3 +81,5 @@ class Delta:
     logprobs: list[TokenLogprobs] | None
     finish_reason: FinishReason | None
     result: RequestOutput | None  # on the last delta of a prompt
+    token_texts: list[str]  # `text`, split by the token that released each part
+    token_drafters: list[str | None]  # who foresaw each token; None if nobody did

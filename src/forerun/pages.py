@@ -62,13 +62,17 @@ class PagePool:
 
     def admit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> bool:
         """Gives an empty table room for `tokens`, of which a prefix hit may give `reusable`."""
+        return self._start(table, self.hits(table, tokens, reusable), len(tokens))
+
+    def hits(self, table: PageTable, tokens: Sequence[int], reusable: int) -> list[int]:
+        """The pages that already hold the longest prefix of `tokens[:reusable]`."""
         hits: list[int] = []
         while self._idle_limit and (len(hits) + 1) * PAGE_TOKENS <= reusable:
             page = self._page_named.get(table.digest(tokens, len(hits)))
             if page is None:
                 break
             hits.append(page)
-        return self._start(table, hits, len(tokens))
+        return hits
 
     def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
         """Like `admit`, sharing the full pages that `source` has cached."""

@@ -30,6 +30,12 @@ class Matrix(Protocol):
 
     def set_bias(self, part: int, bias: Floats) -> None: ...
 
+    def blank(self, outputs: int) -> "Matrix":
+        """A matrix of zeros with this one's format and inputs."""
+
+    def copy_rows(self, first: int, source: "Matrix", rows: Sequence[int], /) -> None:
+        """Takes rows of a matrix of the same kind, bit for bit, as the rows from `first` on."""
+
 
 @dataclass(frozen=True, slots=True)
 class CacheShape:
@@ -107,6 +113,12 @@ class Logits(Protocol):
 
         A backend may make a draw when it is asked for, or all of them at once.
         """
+
+    def guesses(self, draws: Sequence[Draw], count: int) -> list[list[tuple[int, float]]]:
+        """For each draw, the `count` tokens nearest to winning it, with rough chances."""
+
+    def spread(self, ids: NDArray[np.int64], size: int) -> "Logits":
+        """Column i as token `ids[i]` of `size`. Ids of `size` are dropped; the rest are banned."""
 
     def logprobs(self, row: int, token: int, count: int) -> list[tuple[int, float, int]]:
         """(token, logprob, rank) for `token`, then for the others of the `count` likeliest."""

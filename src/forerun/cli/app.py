@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from forerun.cli import flags, prompts, terminal
+from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.generate import generate
 from forerun.errors import ForerunError, OptionError
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(flags.expand(generate))
 app.command()(flags.expand(chat))
+app.command()(flags.expand(bench))
 
 
 def _print_version(asked: bool) -> None:

@@ -5,7 +5,7 @@ import stat
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TextIO
@@ -29,7 +29,7 @@ def run(
 ) -> int:
     """Run the file `source` into `target`, where "-" is stdin or stdout. Returns the bad rows."""
     with ExitStack() as files:
-        lines = files.enter_context(_open_lines(source))
+        lines = files.enter_context(rows.open_lines(source))
         output: TextIO = sys.stdout
         if target != "-":
             # Appending finds a bad path now, and spares an earlier result if the model fails.
@@ -53,28 +53,16 @@ def run(
     return batch.failures
 
 
-def _open_lines(source: str) -> TextIO:
-    file = sys.stdin.fileno() if source == "-" else source
-    return open(file, encoding="utf-8", errors="surrogateescape", closefd=source != "-")
-
-
 def _same_file(lines: TextIO, output: TextIO) -> bool:
     read, written = os.fstat(lines.fileno()), os.fstat(output.fileno())
     return stat.S_ISREG(read.st_mode) and os.path.samestat(read, written)
-
-
-def _numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(lines, 1):
-        line = line.removeprefix("\ufeff").rstrip()  # joined files have a mark at each seam
-        if line:
-            yield number, line
 
 
 def _count_rows(lines: TextIO) -> int | None:
     if not lines.seekable():
         return None
     start = lines.tell()
-    total = sum(1 for _ in _numbered(lines))
+    total = sum(1 for _ in rows.numbered(lines))
     lines.seek(start)
     return total
 
@@ -109,7 +97,7 @@ class _Batch:
     def run(self, lines: TextIO, total: int | None) -> None:
         self._total = total
         self._advance(0, total)
-        numbered = _numbered(lines)
+        numbered = rows.numbered(lines)
         try:
             while self._more:
                 self._run_until_paused(numbered)

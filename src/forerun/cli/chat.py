@@ -21,6 +21,7 @@ def chat(
     config: EngineConfig,
     system: flags.System = None,
     as_json: flags.AsJson = False,
+    show_drafts: flags.ShowDrafts = False,
 ) -> None:
     """Hold a conversation, one line to a turn."""
     framing = Framing(system)
@@ -37,7 +38,7 @@ def chat(
             continue
         if not word:
             continue
-        reply = Reply()
+        reply = Reply(show_drafts)
         asked = [*history, {"role": "user", "content": line}]
         try:
             if re.fullmatch("/[a-z?]+", word):

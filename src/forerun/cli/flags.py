@@ -19,6 +19,15 @@ AsJson = Annotated[
     bool,
     typer.Option("--json", help="Print each result as a line of JSON. Logprobs imply this."),
 ]
+ShowDrafts = Annotated[
+    bool, typer.Option("--show-drafts", help="Colour each token by the drafter that foresaw it.")
+]
+_Draft = Annotated[
+    str | None,
+    typer.Option(
+        "--draft", metavar="MODEL", help="A small model with the same tokenizer, to draft."
+    ),
+]
 
 
 class Flag(NamedTuple):
@@ -53,6 +62,8 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "logprobs": Flag(int, "N", "Give the logprobs of each token and of the N likeliest."),
         "prompt_logprobs": Flag(int, "N", "The same for the prompt's tokens."),
         "cache_salt": Flag(str, "TEXT", "Share cached prefixes only between equal salts."),
+        "prediction": Flag(str, "TEXT", "Text that the reply should resemble, to draft from."),
+        "speculate": Flag(bool, None, "Use drafts. They change the speed, never the reply."),
     },
     EngineConfig: {
         "model": Flag(str, "MODEL", "A Hugging Face model name, or a folder."),
@@ -83,12 +94,23 @@ def expand(command: Callable[..., None]) -> Callable[..., None]:
     def call(**values: Any) -> None:
         for name, group in groups.items():
             fields = FLAGS[group].items()
-            values[name] = group(**{key: _read(key, flag, values.pop(key)) for key, flag in fields})
+            given = {key: _read(key, flag, values.pop(key)) for key, flag in fields}
+            if group is EngineConfig:
+                given["speculative_config"] = _with_draft(
+                    given["speculative_config"], values.pop("draft")
+                )
+            values[name] = group(**given)
         command(**values)
 
     expanded = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups]
     for group in groups.values():
         expanded += [_parameter(f, FLAGS[group][f.name]) for f in dataclasses.fields(group)]
+    if EngineConfig in groups.values():
+        expanded.append(
+            inspect.Parameter(
+                "draft", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Draft
+            )
+        )
     expanded.sort(key=lambda p: p.default is not p.empty)  # MODEL is the first argument
     call.__signature__ = inspect.Signature(expanded)  # type: ignore[attr-defined]
     call.__annotations__ = {p.name: p.annotation for p in expanded}
@@ -102,6 +124,14 @@ def reword(error: OptionError) -> str:
     if name != "model" and any(name in group for group in FLAGS.values()):
         return _spell(name) + message.removeprefix(name)
     return message
+
+
+def _with_draft(config: Any, draft: str | None) -> Any:
+    if draft is None or not isinstance(config, dict | None):
+        return config
+    if config and config.get("model") not in (None, draft):
+        raise OptionError("--draft and --speculative-config name different models; give one")
+    return (config or {}) | {"model": draft}
 
 
 def _spell(name: str) -> str:

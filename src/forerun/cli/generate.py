@@ -24,6 +24,7 @@ def generate(
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
     as_json: flags.AsJson = False,
+    show_drafts: flags.ShowDrafts = False,
     source: Annotated[
         str | None,
         typer.Option("--input", metavar="FILE", help='Prompts as JSON lines; "-" is stdin.'),
@@ -38,13 +39,17 @@ def generate(
     if source is not None:
         if prompt is not None:
             raise OptionError("give either PROMPT or --input, not both")
+        if show_drafts:
+            raise OptionError(
+                "--show-drafts colours one reply; with --input, see each row's metrics"
+            )
         failures = batch.run(config, params, framing, source, "-" if target is None else target)
         raise typer.Exit(1 if failures else 0)
     if target is not None:
         raise OptionError("--output needs --input; redirect stdout to save a single reply")
     text = _read_stdin(raw) if prompt is None or prompt == "-" else prompt
     framed = framing.text(require_utf8(text, "the prompt"))
-    Reply().print(load(config), framed, params, as_json)
+    Reply(show_drafts).print(load(config), framed, params, as_json)
 
 
 def _read_stdin(raw: bool) -> str:

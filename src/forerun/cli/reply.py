@@ -1,9 +1,10 @@
 """Runs one prompt and prints its reply."""
 
+import sys
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from forerun.cli import jsontext, results, terminal
+from forerun.cli import colours, jsontext, results, terminal
 from forerun.config import SamplingParams
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 class Reply:
     """`text` is the first choice so far, and stays readable after an interrupt."""
 
-    def __init__(self) -> None:
+    def __init__(self, show_drafts: bool) -> None:
+        self._show_drafts = show_drafts
         self.text = ""
 
     def print(self, driver: "Driver", prompt: Any, params: SamplingParams, as_json: bool) -> None:
@@ -27,7 +29,10 @@ class Reply:
                 if delta.index == 0:
                     self.text += delta.text
                     if not as_json:
-                        terminal.write(delta.text)
+                        painted = self._show_drafts
+                        terminal.write(
+                            colours.paint(delta) if painted else delta.text, escaped=painted
+                        )
         assert result is not None
         if as_json:
             terminal.write(jsontext.line(results.as_row(result)))
@@ -35,6 +40,8 @@ class Reply:
             terminal.write("\n")
             for output in result.outputs[1:]:
                 terminal.write(f"{_heading(output.index, params.n)}{output.text}\n")
+        if self._show_drafts:
+            print(colours.legend(result.metrics, sys.stderr.isatty()), file=sys.stderr)
         terminal.note(results.summary(result, driver.isa))
 
 

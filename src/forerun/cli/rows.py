@@ -1,7 +1,9 @@
-"""One line of an --input file."""
+"""A file of prompts, one to a line."""
 
 import dataclasses
-from typing import Any
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, TextIO
 
 from forerun.cli import jsontext
 from forerun.cli.prompts import Framing, require_utf8
@@ -12,6 +14,18 @@ from forerun.errors import OptionError, PromptError
 _PROMPTS = ("prompt", "messages", "prompt_token_ids")
 _OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _FIELDS = ("id", *_PROMPTS, *_OPTIONS)
+
+
+def open_lines(source: str) -> TextIO:
+    file = sys.stdin.fileno() if source == "-" else source
+    return open(file, encoding="utf-8", errors="surrogateescape", closefd=source != "-")
+
+
+def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(lines, 1):
+        line = line.removeprefix("\ufeff").rstrip()  # joined files have a mark at each seam
+        if line:
+            yield number, line
 
 
 def parse(line: str) -> dict[str, Any]:

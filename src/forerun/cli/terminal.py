@@ -15,8 +15,8 @@ def escape(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def write(text: str) -> None:
-    sys.stdout.write(escape(text) if sys.stdout.isatty() else text)
+def write(text: str, *, escaped: bool = False) -> None:
+    sys.stdout.write(escape(text) if sys.stdout.isatty() and not escaped else text)
     sys.stdout.flush()
 
 

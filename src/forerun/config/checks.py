@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -109,3 +110,10 @@ def items(option: str, value: Any, what: str, limit: int) -> list[Any]:
     if len(entries) > limit:
         raise refusal(option, allowed, value)
     return entries
+
+
+def model_name(name: str, value: Any) -> str:
+    model = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(model, str) or not model or "\0" in model:
+        raise refusal(name, "a folder or a Hugging Face model name", value)
+    return model

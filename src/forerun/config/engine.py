@@ -1,20 +1,12 @@
 """The options of an engine, fixed when its model loads."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from forerun.config.checks import boolean, integer, one_of, refusal, text
+from forerun.config.checks import boolean, integer, model_name, one_of, refusal, text
 from forerun.config.options import option, options
 from forerun.config.speculative import SpeculativeConfig
 from forerun.errors import OptionError
-
-
-def _model(name: str, value: Any) -> str:
-    model = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(model, str) or not model or "\0" in model:
-        raise refusal(name, "a folder or a Hugging Face model name", value)
-    return model
 
 
 def _speculative_config(name: str, value: Any) -> SpeculativeConfig:
@@ -33,7 +25,7 @@ def _speculative_config(name: str, value: Any) -> SpeculativeConfig:
 class EngineConfig:
     """Which model to load, in which format, and how much work to run at once."""
 
-    model: str = option(_model)
+    model: str = option(model_name)
     quantization: Literal["int8", "int4"] | None = option(
         one_of("int8", "int4", wint8="int8", wint4="int4"), default=None
     )

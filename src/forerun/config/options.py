@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import textwrap
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, dataclass_transform
 
@@ -27,13 +28,14 @@ def options(
         fields = {field.name: field for field in dataclasses.fields(cls)}
         spellings = {name: name for name in fields} | dict(aliases or {})
         store = cls.__init__
+        listed = textwrap.shorten(", ".join(fields), 240, placeholder=" ...")
 
         @functools.wraps(store)
         def init(self: T, /, **given: Any) -> None:
             values: dict[str, Any] = {}
             for key, value in given.items():
                 if key not in spellings and key not in unsupported:
-                    hint = suggestion(key, spellings) or f"; the options are {', '.join(fields)}"
+                    hint = suggestion(key, spellings) or f"; the options are {listed}"
                     raise OptionError(f"unknown option {brief(key)}{hint}", key)
                 if value is None:
                     continue

@@ -15,6 +15,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 1024
 MAX_STOPS = 1024
 MAX_STOP_LENGTH = 4096
+MAX_PREDICTION_LENGTH = 2**20
 
 # What applies when neither the request nor the model says: the model's own distribution.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -35,6 +36,11 @@ def _top_k(name: str, value: Any) -> int:
 def _stop(name: str, value: Any) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else checks.items(name, value, "strings", MAX_STOPS)
     return tuple(checks.text(MAX_STOP_LENGTH)(name, stop) for stop in stops)
+
+
+def _prediction(name: str, value: Any) -> str | None:
+    is_empty = isinstance(value, str) and not value  # as for a file that is still to be written
+    return None if is_empty else checks.text(MAX_PREDICTION_LENGTH)(name, value)
 
 
 def _token_id(name: str, value: Any) -> int:
@@ -99,6 +105,9 @@ class SamplingParams:
     logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
     prompt_logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
     cache_salt: str | None = option(checks.text(4096), default=None)
+    # Neither of these changes the output.
+    prediction: str | None = option(_prediction, default=None)
+    speculate: bool = option(boolean, default=True)
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

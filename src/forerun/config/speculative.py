@@ -2,33 +2,26 @@
 
 from typing import Any, Literal
 
-from forerun.config.checks import boolean, integer, one_of, refusal
+from forerun.config.checks import boolean, integer, model_name, number, one_of, refusal
 from forerun.config.options import option, options
 from forerun.errors import OptionError
 
 MAX_SPECULATIVE_TOKENS = 63
 MAX_NGRAM_SIZE = 32
 
-METHODS = ("naive", "ngram")
+METHODS = ("naive", "ngram", "suffix", "recycle", "draft_model")
 
 # Refused by name, since a user who brings them from another engine has misspelled nothing.
-UNSUPPORTED_METHODS = ("suffix", "mtp", "eagle3", "draft_model")
-UNSUPPORTED_KEYS = (
-    "model",
-    "quantization",
-    "num_model_steps",
-    "mtp_strategy",
-    "suffix_decoding_max_tree_depth",
-    "suffix_decoding_max_cached_requests",
-    "suffix_decoding_max_spec_factor",
-    "suffix_decoding_min_token_prob",
-)
+UNSUPPORTED_METHODS = ("mtp", "eagle3")
+UNSUPPORTED_KEYS = ("mtp_strategy",)
 
 
 def _method(name: str, value: Any) -> Any:
     if isinstance(value, str) and value in UNSUPPORTED_METHODS:
-        supported = " or ".join(map(repr, METHODS))
-        raise OptionError(f"this version does not support {name} {value!r}; use {supported}", name)
+        supported = ", ".join(map(repr, METHODS))
+        raise OptionError(
+            f"this version does not support {name} {value!r}; use one of {supported}", name
+        )
     return one_of(*METHODS)(name, value)
 
 
@@ -46,19 +39,39 @@ def _verify_strategy(name: str, value: Any) -> Any:
 class SpeculativeConfig:
     """How drafts are made. No setting here changes the output.
 
-    `method=None` picks the best drafter that needs no second download, and "naive" makes no
-    drafts. `num_speculative_tokens` is a ceiling, or with `adaptive=False` every draft's length.
+    With no `method`, every drafter that needs no download runs, and `model` adds a draft model to
+    them. A `method` runs alone, and "naive" makes no drafts. `num_speculative_tokens` is a ceiling,
+    or with `adaptive=False` every draft's length.
     """
 
-    method: Literal["naive", "ngram"] | None = option(_method, default=None)
+    method: Literal["naive", "ngram", "suffix", "recycle", "draft_model"] | None = option(
+        _method, default=None
+    )
+    model: str | None = option(model_name, default=None)
+    quantization: Literal["int8", "int4", "none"] | None = option(
+        one_of("int8", "int4", "none", wint8="int8", wint4="int4"), default=None
+    )
+    num_model_steps: int | None = option(integer(1, MAX_SPECULATIVE_TOKENS), default=None)
     num_speculative_tokens: int | None = option(integer(1, MAX_SPECULATIVE_TOKENS), default=None)
     adaptive: bool = option(boolean, default=True)
     max_ngram_size: int | None = option(integer(1, MAX_NGRAM_SIZE), default=None)
     min_ngram_size: int | None = option(integer(1, MAX_NGRAM_SIZE), default=None)
+    suffix_decoding_max_tree_depth: int = option(integer(1, 256), default=64)
+    suffix_decoding_max_cached_requests: int = option(integer(0, 2**20), default=10_000)
+    suffix_decoding_max_spec_factor: float | None = option(number(0, 1e6), default=None)
+    suffix_decoding_min_token_prob: float = option(number(0, 1), default=0.0)
     verify_strategy: Literal["target_match"] = option(_verify_strategy, default="target_match")
 
     def __post_init__(self) -> None:
-        if not self.adaptive and (self.method is None or self.num_speculative_tokens is None):
+        if self.model is None:
+            if self.method == "draft_model":
+                raise OptionError("method 'draft_model' needs a model", "model")
+            for key in ("quantization", "num_model_steps"):
+                if getattr(self, key) is not None:
+                    raise OptionError(f"{key} applies to a draft model, and none is given", key)
+        elif self.method not in (None, "draft_model"):
+            raise OptionError(f"method {self.method!r} takes no model", "model")
+        if not self.adaptive and not ((self.method or self.model) and self.num_speculative_tokens):
             raise OptionError(
                 "adaptive can be false only with a method and num_speculative_tokens", "adaptive"
             )

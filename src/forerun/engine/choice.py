@@ -8,6 +8,7 @@ from forerun.engine.request import Request
 from forerun.outputs import (
     CompletionOutput,
     Delta,
+    DraftCounts,
     FinishReason,
     Logprob,
     Metrics,
@@ -54,6 +55,20 @@ class Job:
                 for row, token in zip(rows, unscored, strict=False)
             ]
 
+    def count_step(self, draft: Draft, kept_rows: Sequence[int], tokens: int, now: float) -> None:
+        metrics = self.metrics
+        if not metrics.steps:
+            metrics.time_to_first_token = now - self.submitted
+        metrics.steps += bool(tokens)
+        metrics.generated_tokens += tokens
+        depths = [0]
+        for row in range(1, len(draft.tokens)):
+            depths.append(depths[draft.parents[row]] + 1)
+            own = metrics.by_drafter.setdefault(draft.drafters[row], DraftCounts())
+            for counts in (metrics, own, metrics.by_depth.setdefault(depths[row], DraftCounts())):
+                counts.drafted += 1
+                counts.accepted += row in kept_rows
+
     def result(self, now: float) -> RequestOutput | None:
         if any(choice.finish_reason is None for choice in self.choices):
             return None
@@ -78,6 +93,7 @@ class Choice:
         self.tokens = list(request.prompt_ids)
         self.prompt_length = len(self.tokens)
         self.length_limit = self.prompt_length + (params.max_tokens or 0)
+        self.prediction = request.prediction_ids
         self.table = PageTable(params.cache_salt)
         self.finish_reason: FinishReason | None = None
         self._stop_reason: str | int | None = None
@@ -109,30 +125,33 @@ class Choice:
         )
         return verify(draft, draws)
 
-    def commit(self, walk: Walk, logits: Logits, first_row: int, now: float) -> Delta:
+    def commit(self, draft: Draft, walk: Walk, logits: Logits, first_row: int, now: float) -> Delta:
         """Takes the walk's tokens one at a time, so that a stop rule sees what it would alone."""
-        known = len(self.tokens)
-        text = ""
+        texts = []
         for token in walk.tokens:
-            text += self._take(token)
+            texts.append(self._take(token))
             if self.finish_reason or len(self.tokens) == self.length_limit:
                 break
         if len(self.tokens) == self.length_limit:
             self.finish_reason = self.finish_reason or "length"
-        if self.finish_reason:
-            text += self._text.finish()
-        self._pieces.append(text)
+        if self.finish_reason and texts:
+            texts[-1] += self._text.finish()
+        self._pieces += texts
 
-        taken = self.tokens[known:]
-        logprobs = self._score(taken, [first_row + row for row in walk.rows], logits)
-        metrics = self.job.metrics
-        if not metrics.steps:
-            metrics.time_to_first_token = now - self.job.submitted
-        metrics.steps += bool(taken)
-        metrics.generated_tokens += len(taken)
-        metrics.accepted += min(len(taken), max(len(walk.rows) - 1, 0))
-        result = self.job.result(now) if self.finish_reason else None
-        return Delta(self.job.id, self.index, taken, text, logprobs, self.finish_reason, result)
+        taken, kept_rows = walk.tokens[: len(texts)], walk.rows[1 : len(texts) + 1]
+        self.job.count_step(draft, kept_rows, len(taken), now)
+        drafters: list[str | None] = [draft.drafters[row] for row in kept_rows]
+        return Delta(
+            prompt_index=self.job.id,
+            index=self.index,
+            token_ids=taken,
+            text="".join(texts),
+            logprobs=self._score(taken, [first_row + row for row in walk.rows], logits),
+            finish_reason=self.finish_reason,
+            result=self.job.result(now) if self.finish_reason else None,
+            token_texts=texts,
+            token_drafters=drafters + [None] * (len(taken) - len(drafters)),
+        )
 
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None

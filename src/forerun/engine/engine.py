@@ -1,7 +1,6 @@
 """The one loop. Plain decoding is a step with an empty draft."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun.backends.contract import Logits
@@ -13,7 +12,7 @@ from forerun.models.runner import Runner
 from forerun.outputs import Delta
 from forerun.sampling.verify import Draft, Walk
 from forerun.speculation.cost import Load
-from forerun.speculation.drafter import Reply
+from forerun.speculation.drafter import Checked
 from forerun.speculation.speculator import Speculator
 from forerun.text import Tokenizer
 
@@ -23,6 +22,7 @@ class _Verdict(NamedTuple):
 
     choice: Choice
     slot: Slot
+    draft: Draft
     rows: range  # of the logits
     walks: dict[Choice, Walk]  # none in mid-prompt, and one for each choice at the prompt's end
 
@@ -36,19 +36,21 @@ class Engine:
         tokenizer: Tokenizer,
         scheduler: Scheduler,
         speculator: Speculator,
-        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
-        self.in_pass = False  # while it is, an exception leaves every request as it was
         self._tokenizer = tokenizer
-        self._clock = clock
         self._jobs: dict[int, Job] = {}
+
+    @property
+    def runners(self) -> list[Runner]:
+        """The target's, and then any draft model's."""
+        return [self.runner, *self.speculator.runners]
 
     def add(self, id: int, request: Request) -> None:
         """`id` comes back as the `prompt_index` of the request's deltas."""
-        job = self._jobs[id] = Job(id, request, self._tokenizer, self._clock())
+        job = self._jobs[id] = Job(id, request, self._tokenizer, self.speculator.clock())
         self.scheduler.waiting.append(job.choices[0])  # the others fork from it
 
     def abort(self, id: int) -> None:
@@ -57,29 +59,27 @@ class Engine:
                 self._retire(choice)
 
     def step(self) -> list[Delta]:
-        start = self._clock()
+        start = self.speculator.clock()
         chunks = self.scheduler.schedule()
         if not chunks:
             return []
         self._note_starts(chunks, start)
         drafts = self._propose(chunks)
-        slots = [self._slot(chunk, drafts) for chunk in chunks]
+        slots = list(map(self._slot, chunks, drafts))
         try:
-            logits = self._forward(slots)
-            verdicts = self._verify(chunks, slots, logits)
+            logits = self.runner.run(slots)
+            verdicts = self._verify(chunks, slots, drafts, logits)
         except BaseException:
             for chunk in chunks:
                 self.runner.pool.trim(chunk.choice.table, len(chunk.choice.tokens))
             raise
-        self.speculator.observe(
-            {choice: walk.tokens for verdict in verdicts for choice, walk in verdict.walks.items()},
-            _load([(len(slot.tokens), slot.cached) for slot in slots]),
-            self._clock() - start,
-        )
+        self._observe(verdicts, logits, start)
         return [delta for verdict in verdicts for delta in self._commit(verdict, logits)]
 
     def audit(self) -> None:
         self.runner.pool.audit(choice.table for choice in self.scheduler.running)
+        if self.speculator.model:
+            self.speculator.model.audit()
 
     def _note_starts(self, chunks: Sequence[Chunk], now: float) -> None:
         for choice, _, _ in chunks:
@@ -88,56 +88,59 @@ class Engine:
                 choice.job.metrics.queue_time = now - choice.job.submitted
                 choice.job.metrics.cached_tokens = choice.table.cached
 
-    def _propose(self, chunks: Sequence[Chunk]) -> Mapping[Reply, Draft]:
-        load = _load([(chunk.tokens, chunk.choice.table.cached) for chunk in chunks])
+    def _propose(self, chunks: Sequence[Chunk]) -> list[Draft]:
+        """A draft for each chunk, cut to the pages that are left. A prompt's is empty."""
+        load = Load.of((chunk.tokens, chunk.choice.table.cached) for chunk in chunks)
         decoding = [chunk.choice for chunk in chunks if chunk.choice.decoding]
-        return self.speculator.propose(decoding, load, self.scheduler.max_tokens - load.rows)
+        proposed = self.speculator.propose(decoding, load, self.scheduler.max_tokens - load.rows)
+        drafts = []
+        for choice, _, _ in chunks:
+            draft, table = proposed.get(choice) or Draft.empty(choice.tokens[-1]), choice.table
+            room = self.runner.pool.grow_towards(table, table.cached + len(draft.tokens))
+            drafts.append(draft.head(room - table.cached))
+        return drafts
 
-    def _slot(self, chunk: Chunk, drafts: Mapping[Reply, Draft]) -> Slot:
+    def _slot(self, chunk: Chunk, draft: Draft) -> Slot:
         choice, table = chunk.choice, chunk.choice.table
-        if not choice.decoding:
-            tokens = choice.tokens[table.cached : table.cached + chunk.tokens]
-            return Slot(tokens, table.cached, table.pages, chunk.outputs)
-        draft = drafts.get(choice) or Draft.empty(choice.tokens[-1])
-        rows = self.runner.pool.grow_towards(table, table.cached + len(draft.tokens)) - table.cached
-        return Slot(draft.tokens[:rows], table.cached, table.pages, rows, draft.parents[:rows])
-
-    def _forward(self, slots: Sequence[Slot]) -> Logits:
-        try:
-            self.in_pass = True
-            return self.runner.run(slots)
-        finally:
-            self.in_pass = False
+        if choice.decoding:
+            return Slot(draft.tokens, table.cached, table.pages, len(draft.tokens), draft.parents)
+        tokens = choice.tokens[table.cached : table.cached + chunk.tokens]
+        return Slot(tokens, table.cached, table.pages, chunk.outputs)
 
     def _verify(
-        self, chunks: Sequence[Chunk], slots: Sequence[Slot], logits: Logits
+        self,
+        chunks: Sequence[Chunk],
+        slots: Sequence[Slot],
+        drafts: Sequence[Draft],
+        logits: Logits,
     ) -> list[_Verdict]:
         verdicts = []
         rows = range(0)
-        for (choice, tokens, _), slot in zip(chunks, slots, strict=True):
+        for (choice, tokens, _), slot, draft in zip(chunks, slots, drafts, strict=True):
             rows = range(rows.stop, rows.stop + slot.outputs)
             walks = {}
             if tokens == choice.uncached:
-                draft = (
-                    Draft(slot.tokens, slot.parents)
-                    if slot.parents
-                    else Draft.empty(slot.tokens[-1])
-                )
                 for drawer in [choice] if choice.generated else choice.job.choices:
                     walks[drawer] = drawer.walk(draft, logits, rows.stop - len(draft.tokens))
-            verdicts.append(_Verdict(choice, slot, rows, walks))
+            verdicts.append(_Verdict(choice, slot, draft, rows, walks))
         return verdicts
 
+    def _observe(self, verdicts: Sequence[_Verdict], logits: Logits, start: float) -> None:
+        checked = [
+            Checked(choice, draft, rows.start, walks[choice].tokens)
+            for choice, slot, draft, rows, walks in verdicts
+            if slot.parents
+        ]
+        load = Load.of((len(verdict.slot.tokens), verdict.slot.cached) for verdict in verdicts)
+        self.speculator.observe(checked, logits, load, self.speculator.clock() - start)
+
     def _commit(self, verdict: _Verdict, logits: Logits) -> list[Delta]:
-        choice, slot, rows, walks = verdict
-        job, now = choice.job, self._clock()
+        choice, slot, draft, rows, walks = verdict
+        job, now = choice.job, self.speculator.clock()
         if job.first_unscored is not None:
             job.score_prompt(logits, rows)
-        tree_rows = len(slot.parents) if slot.parents else 1
-        job.metrics.drafted += tree_rows - 1
-        deltas = [
-            one.commit(walk, logits, rows.stop - tree_rows, now) for one, walk in walks.items()
-        ]
+        first_row = rows.stop - len(draft.tokens)
+        deltas = [one.commit(draft, walk, logits, first_row, now) for one, walk in walks.items()]
 
         fed = len(slot.tokens)
         if slot.parents:
@@ -165,12 +168,3 @@ class Engine:
     def _retire(self, choice: Choice) -> None:
         self.scheduler.remove(choice)
         self.speculator.forget(choice)
-
-
-def _load(slots: Sequence[tuple[int, int]]) -> Load:
-    """From each slot's rows and cached length."""
-    return Load(
-        rows=sum(rows for rows, _ in slots),
-        keys=sum(cached for _, cached in slots),
-        pairs=sum(rows * (cached + rows // 2) for rows, cached in slots),
-    )

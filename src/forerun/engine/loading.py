@@ -11,7 +11,8 @@ from forerun.models.runner import Runner
 from forerun.models.source import locate
 from forerun.models.weights import Progress
 from forerun.pages import PAGE_TOKENS
-from forerun.speculation.speculator import Speculator, drafters_for
+from forerun.speculation.loading import find_draft_model, load_model_drafter, lookup_drafters
+from forerun.speculation.speculator import Speculator
 from forerun.text import Tokenizer
 
 
@@ -22,10 +23,13 @@ def load_engine(config: EngineConfig, on_load: Progress | None = None) -> tuple[
     model = describe(checkpoint)
     tokenizer = Tokenizer(checkpoint.files)
     end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)
+    speculation = config.speculative_config
+    small = find_draft_model(speculation.model, tokenizer) if speculation.model else None
     runner = Runner(checkpoint, model, backend, config, on_load)
+    drafter = load_model_drafter(*small, runner, config, on_load) if small else None
 
     scheduler = Scheduler(runner.pool, config.max_num_seqs, config.max_num_batched_tokens)
-    speculator = Speculator(drafters_for(config.speculative_config), config.speculative_config)
+    speculator = Speculator(speculation, lookup_drafters(speculation), drafter)
     intake = Intake(
         tokenizer,
         checkpoint.generation_config,

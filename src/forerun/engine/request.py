@@ -24,6 +24,7 @@ class Request:
     prompt_ids: tuple[int, ...]
     params: SamplingParams  # with nothing unset
     stop_ids: frozenset[int]
+    prediction_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,10 @@ class Intake:
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
         )
-        return Request(ids, resolved, stop_ids)
+        predicted = self.tokenizer.encode(params.prediction, False) if params.prediction else []
+        return Request(
+            ids, resolved, stop_ids, tuple(id for id in predicted if id < self.vocab_size)
+        )
 
     def _tokenize(self, prompt: Prompt) -> Sequence[Any]:
         match prompt:

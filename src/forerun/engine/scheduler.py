@@ -23,15 +23,15 @@ class Scheduler:
     steps. So drafts give way first when pages run out, and then the youngest sequence."""
 
     def __init__(self, pool: PagePool, max_sequences: int, max_tokens: int) -> None:
+        self.max_sequences = max_sequences
         self.max_tokens = max_tokens
         self.waiting: deque[Choice] = deque()
         self.running: list[Choice] = []  # the oldest first
         self._pool = pool
-        self._max_sequences = max_sequences
 
     @property
     def has_room(self) -> bool:
-        return len(self.running) < self._max_sequences
+        return len(self.running) < self.max_sequences
 
     def schedule(self) -> list[Chunk]:
         self._grow_or_preempt()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from forerun.backends.contract import Cache, CacheShape, Ops, Tensor
+from forerun.backends.contract import Cache, CacheShape, Matrix, Ops, Tensor
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.llama import Llama
@@ -17,12 +17,13 @@ class Model(Protocol):
     max_positions: int
     weight_count: int
     cache_shape: CacheShape
+    output: Matrix  # from a final state to logits; set by `declare`
 
     def declare(self, weights: Weights) -> None:
         """Names the tensors that `forward` uses."""
 
     def forward(self, ops: Ops, cache: Cache) -> Tensor:
-        """Logits for the rows that need them."""
+        """The final state of each row that needs logits."""
 
 
 _FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {"LlamaForCausalLM": Llama}

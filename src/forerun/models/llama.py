@@ -57,7 +57,7 @@ class Llama:
         self.weight_count = self._hidden * (shape.layers * layer_rows + table_rows)
 
     def declare(self, weights: Weights) -> None:
-        self._embedding, self._output = weights.vocabulary_tables(
+        self._embedding, self.output = weights.vocabulary_tables(
             "model.embed_tokens", "lm_head", self.vocab_size, self._hidden, self._tied
         )
         self._layers = [
@@ -98,4 +98,4 @@ class Llama:
             x = ops.linear(attended, layer.attention_out, x)
             inner = ops.linear(ops.rms_norm(x, layer.mlp_norm, self._epsilon), layer.gate_up)
             x = ops.linear(inner, layer.down, x)
-        return ops.linear(ops.rms_norm(x, self._norm, self._epsilon), self._output)
+        return ops.rms_norm(x, self._norm, self._epsilon)

@@ -1,8 +1,9 @@
 """A loaded model with its KV cache: slots in, logits out."""
 
+import time
 from collections.abc import Sequence
 
-from forerun.backends.contract import Backend, Format, Logits
+from forerun.backends.contract import Backend, Format, Logits, Matrix
 from forerun.batch import Slot, SlotTable
 from forerun.config import EngineConfig
 from forerun.errors import InsufficientMemoryError, OptionError
@@ -48,10 +49,25 @@ class Runner:
         idle_limit = pages if config.kv_cache_tokens else pages_for(self.max_len)
         self.pool = PagePool(pages, idle_limit if config.enable_prefix_caching else 0)
         self.cache = backend.cache(model.cache_shape, format, pages)
-        self.forward = backend.record(lambda ops: model.forward(ops, self.cache))
+        self.seconds = 0.0  # spent in passes
+        self.in_pass = False  # while it is, an exception leaves every sequence as it was
+        self.score_with(model.output)
+
+    def score_with(self, output: Matrix) -> None:
+        """From now on, the logits' columns are the rows of `output`."""
+        self.forward = self.backend.record(
+            lambda ops: ops.linear(self.model.forward(ops, self.cache), output)
+        )
 
     def run(self, slots: Sequence[Slot]) -> Logits:
-        return self.forward(self.backend.preprocess(SlotTable.of(slots)))
+        batch = self.backend.preprocess(SlotTable.of(slots))
+        start = time.perf_counter()
+        try:
+            self.in_pass = True
+            return self.forward(batch)
+        finally:
+            self.in_pass = False
+            self.seconds += time.perf_counter() - start
 
     def line_up(self, table: PageTable, rows: Sequence[int]) -> None:
         """Moves a tree's kept rows, which lie past the cached length, to where a chain's would."""

@@ -16,10 +16,14 @@ class Draft(NamedTuple):
 
     tokens: Sequence[int]
     parents: Sequence[int]
+    drafters: Sequence[str]  # who guessed each row; nobody guessed row 0
 
     @classmethod
     def empty(cls, token: int) -> "Draft":
-        return cls((token,), (-1,))
+        return cls((token,), (-1,), ("",))
+
+    def head(self, rows: int) -> "Draft":
+        return Draft(self.tokens[:rows], self.parents[:rows], self.drafters[:rows])
 
     def path_to(self, row: int) -> list[int]:
         """The drafted tokens from below the root down to `row`."""

@@ -1,5 +1,7 @@
 """How long a step takes, learned from the steps that ran."""
 
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +13,17 @@ Array = NDArray[np.float64]
 # curve has steps where a kernel's tile ends.
 _EDGES = np.array([*range(1, 17), 20, 24, 28, 32, 40, 48, 64, 96, 128, 256, 2**24], np.float64)
 _STARTS, _WIDTHS = _EDGES[:-1], np.diff(_EDGES)
-_NOISE = 0.06  # of one step's time
+# The covariance of the terms, over their sizes: each is known only roughly, and nearby rows cost
+# about the same.
+_PRIOR = 0.36 * np.eye(len(_STARTS) + 3)
+_PRIOR[1:-2, 1:-2] = 0.4 * np.exp(-np.abs(np.log(_STARTS[:, None] / _STARTS))) + np.diag(
+    0.2 / _WIDTHS
+)
+_FIRST_NOISE, _LEAST_NOISE = 0.08, 0.03  # of one step's time; it follows the errors seen
 _DRIFT = 0.02  # of the whole machine's speed, from one step to the next
-_FORGETTING = 1e-4  # of the prior's variance, given back each step
+_FORGETTING = 3e-4  # of the prior's variance, given back each step
+_SURPRISING = 3.5  # standard deviations
+_UNSURE = 0.15  # a standard deviation, as a share of the time
 _OPTIMISM = 0.7  # standard deviations, so that an untried size gets tried
 
 
@@ -23,6 +33,14 @@ class Load(NamedTuple):
     rows: int
     keys: int  # cached tokens that attention reads
     pairs: int  # of a row and a key
+
+    @classmethod
+    def of(cls, slots: Iterable[tuple[int, int]]) -> "Load":
+        """From each slot's rows and cached length."""
+        rows = keys = pairs = 0
+        for fed, cached in slots:
+            rows, keys, pairs = rows + fed, keys + cached, pairs + fed * (cached + fed // 2)
+        return cls(rows, keys, pairs)
 
 
 class CostCurve:
@@ -35,32 +53,69 @@ class CostCurve:
     def __init__(self) -> None:
         slopes = np.interp(_STARTS, [1, 8], [0.04, 0.1])
         self._mean: Array = np.array([1.0, *slopes, 5e-5, 1e-5])
-        self._prior = _prior_covariance(self._mean)
-        self._covariance = self._prior.copy()
+        self._least_scale = self._mean.copy()
+        self._covariance = np.outer(self._mean, self._mean) * _PRIOR
+        self._wander = np.zeros_like(self._covariance)  # how the truth may move in one step
+        self._noise = _FIRST_NOISE
+        self._steps = 0
+        self._suspect_rows = 0  # of a surprising step that no like step has yet cleared
         self._unit = 0.0  # seconds; set by the first step
+
+    @property
+    def measured(self) -> bool:
+        return self._steps > 0
+
+    def scaled(self, ratio: float) -> "CostCurve":
+        """A first idea of the curve of a model that is `ratio` times the size."""
+        curve = CostCurve()
+        curve._mean, curve._unit = self._mean.copy(), self._unit * ratio
+        return curve
 
     def record(self, load: Load, seconds: float) -> None:
         if seconds <= 0:
             return
-        [features] = _features(load, np.zeros(1), 0)
-        self._unit = self._unit or seconds / (features @ self._mean)
+        features = _features(load)
+        self._unit = self._unit or seconds / float(features @ self._mean)
         observed = seconds / self._unit
-        self._covariance += _DRIFT**2 * np.outer(self._mean, self._mean) + _FORGETTING * self._prior
-        predicted = features @ self._mean
+        if self._steps % 16 == 0:  # it changes slowly, and every step would pay for it
+            scale = np.maximum(self._mean, self._least_scale)
+            self._wander = (
+                np.outer(self._mean, self._mean) * _DRIFT**2
+                + np.outer(scale, scale) * _FORGETTING * _PRIOR
+            )
+        self._steps += 1
+        self._covariance += self._wander
+        predicted = float(features @ self._mean)
+        error, size = observed - predicted, max(min(observed, predicted), 1e-9)
+        noise = (self._noise * size) ** 2
+        surprise = abs(error) / float(features @ self._covariance @ features + noise) ** 0.5
+        self._noise = max(_LEAST_NOISE, self._noise * (0.97 + 0.04 * min(surprise, 2.5)))
+        is_outlier = surprise > _SURPRISING and not self._suspect_rows
+        if is_outlier:  # probably a step that the system interrupted
+            self._suspect_rows = load.rows
+        elif surprise > _SURPRISING:
+            self._reopen(error, load.rows)
+        elif 2 * load.rows >= self._suspect_rows:
+            self._suspect_rows = 0
         spread = self._covariance @ features
-        variance = features @ spread + (_NOISE * min(observed, predicted)) ** 2
-        # A step that the system interrupted says little about the next.
-        variance *= max(1.0, abs(observed - predicted) / (2 * variance**0.5))
-        self._mean = np.maximum(self._mean + spread * (observed - predicted) / variance, 0)
-        self._covariance -= np.outer(spread, spread) / variance
+        variance = (features @ spread + noise) * (surprise if is_outlier else 1)
+        self._mean = np.maximum(self._mean + spread * error / variance, 0)
+        self._covariance -= spread[:, None] * (spread / variance)
 
     def seconds(self, load: Load) -> float:
-        return float(_features(load, np.zeros(1), 0)[0] @ self._mean) * (self._unit or 1.0)
+        return float(_features(load) @ self._mean) * (self._unit or 1.0)
+
+    def is_unsure(self, load: Load) -> bool:
+        features = _features(load)
+        return bool(
+            features @ self._covariance @ features > (_UNSURE * (features @ self._mean)) ** 2
+        )
 
     def extra_seconds(self, load: Load, most_rows: int, context: float) -> Array:
         """A hopeful cost of adding 0 to `most_rows` rows that each see `context` keys."""
-        features = _features(load, np.arange(most_rows + 1.0), context)
-        features -= features[0].copy()
+        totals = _row_features(load.rows, most_rows)
+        features = totals - totals[0]
+        features[:, -1] = np.arange(most_rows + 1) * context
         mean = features @ self._mean
         deviation = np.sqrt(
             np.maximum(np.einsum("ij,ij->i", features @ self._covariance, features), 0)
@@ -68,22 +123,26 @@ class CostCurve:
         hopeful = np.maximum(mean - _OPTIMISM * deviation, mean / 2)
         return np.maximum.accumulate(hopeful) * (self._unit or 1.0)
 
+    def _reopen(self, error: float, rows: int) -> None:
+        """A second surprise is no accident. Either the fixed cost or the rows' is wrong."""
+        self._suspect_rows = 0
+        self._covariance[0, 0] += error**2
+        if rows > 1:
+            self._covariance[1:-2, 1:-2] += (error / (rows - 1)) ** 2 * _PRIOR[1:-2, 1:-2]
 
-def _features(load: Load, extra_rows: Array, context: float) -> Array:
-    features = np.empty((len(extra_rows), len(_STARTS) + 3))
-    features[:, 0] = 1
-    features[:, 1:-2] = np.minimum(
-        np.maximum((load.rows + extra_rows)[:, None] - _STARTS, 0), _WIDTHS
-    )
-    features[:, -2] = load.keys
-    features[:, -1] = load.pairs + extra_rows * context
+
+def _features(load: Load) -> Array:
+    features: Array = _row_features(load.rows, 0)[0].copy()
+    features[-2:] = load.keys, load.pairs
     return features
 
 
-def _prior_covariance(mean: Array) -> Array:
-    """Each term is known only roughly, and nearby rows cost about the same."""
-    covariance = np.diag((0.6 * mean) ** 2)
-    slopes, places = mean[1:-2], np.log(_STARTS)
-    nearness = np.exp(-np.abs(places[:, None] - places))
-    covariance[1:-2, 1:-2] = np.outer(slopes, slopes) * (0.4 * nearness + np.diag(0.2 / _WIDTHS))
-    return covariance
+@lru_cache(maxsize=256)
+def _row_features(rows: int, most_extra: int) -> Array:
+    """For `rows` and each count up to `most_extra` more, with no keys."""
+    features = np.zeros((most_extra + 1, len(_STARTS) + 3))
+    features[:, 0] = 1
+    features[:, 1:-2] = np.clip(
+        np.arange(rows, rows + most_extra + 1)[:, None] - _STARTS, 0, _WIDTHS
+    )
+    return features

@@ -1,13 +1,17 @@
 """What a drafter provides, and what it may see."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from forerun.backends.contract import Logits
 from forerun.config import SamplingParams
 from forerun.sampling.sampler import Sampler
+from forerun.sampling.verify import Draft
 
 # A token, and the drafter's own estimate of the chance that it comes next.
 Guess = tuple[int, float]
+# The drafted tokens between the reply's end and a node.
+Path = tuple[int, ...]
 
 
 class Reply(Protocol):
@@ -16,6 +20,7 @@ class Reply(Protocol):
     tokens: list[int]  # the prompt, then the reply so far
     prompt_length: int
     length_limit: int
+    prediction: tuple[int, ...]
     params: SamplingParams
     sampler: Sampler
     seed: int
@@ -31,11 +36,26 @@ class Cursor(Protocol):
         """The view one token on, whoever guessed that token."""
 
 
-class Drafter(Protocol):
+class Checked(NamedTuple):
+    """A draft that a pass has verified. The reply has not yet taken the tokens drawn."""
+
+    reply: Reply
+    draft: Draft
+    first_row: int  # of its logits
+    drawn: Sequence[int]
+
+
+class Drafter:
+    """A drafter that looks its guesses up, so that one more costs next to nothing."""
+
     name: str
 
     def cursor(self, reply: Reply) -> Cursor | None:
         """The view from the reply's end, valid until the reply grows."""
+        raise NotImplementedError
+
+    def learn(self, checked: Checked, logits: Logits) -> None:
+        """Sees what the target made of a draft."""
 
     def forget(self, reply: Reply) -> None:
         """The reply has finished or was aborted."""

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from forerun.speculation.drafter import Guess, Reply
+from forerun.speculation.drafter import Drafter, Guess, Reply
+from forerun.speculation.matches import match_length
 
 _DEFAULT_SIZES = (1, 4)
 _LONGEST_COUNTED = 32  # a longer match says no more
@@ -49,23 +50,17 @@ class _Index:
             if start := self._continued_at.get(tuple(tokens[-size:])):
                 starts.append(start)
                 break
-        length, start = max(((_match_length(tokens, at), at) for at in starts), default=(0, 0))
+        length, start = max(
+            ((match_length(tokens, at, tokens, _LONGEST_COUNTED), at) for at in starts),
+            default=(0, 0),
+        )
         if length < self._sizes.start:
             return None
         self._distance = end - start
         return _Match(tokens, start, length)
 
 
-def _match_length(tokens: list[int], start: int) -> int:
-    length = 0
-    while (
-        length < min(start, _LONGEST_COUNTED) and tokens[start - 1 - length] == tokens[-1 - length]
-    ):
-        length += 1
-    return length
-
-
-class NgramDrafter:
+class NgramDrafter(Drafter):
     name = "ngram"
 
     def __init__(self, shortest: int | None = None, longest: int | None = None) -> None:

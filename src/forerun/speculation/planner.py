@@ -1,24 +1,46 @@
-"""Chooses which guesses a step checks: best first across the batch, while tokens a second rise."""
+"""Chooses which guesses a step checks: best first across the batch, while they pay."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
+from forerun.speculation.cost import Array
 from forerun.speculation.tree import Node, Tree
 
 _LEAST_CHANCE = 0.01
 
 
+class Prices:
+    """What drafted rows cost, in the tokens that their time would give at the going rate.
+
+    Pricing time at the long-run rate, rather than making each step's own ratio as large as it can
+    be, is what gives the most tokens a second over many steps.
+    """
+
+    def __init__(self, extra_seconds: Array, tokens_per_second: float) -> None:
+        self.tokens_per_second = tokens_per_second
+        self.totals: list[float] = (extra_seconds * tokens_per_second).tolist()  # by count of rows
+        # The least chance that can pay after each count of rows is the best price of any run of
+        # further rows, since the first row of a tile is dear and the rest are cheap.
+        self.bars = [math.inf] * len(self.totals)
+        run_end = list(range(len(self.totals)))
+        for rows in reversed(range(len(self.totals) - 1)):
+            end = rows + 1
+            while (each := (self.totals[end] - self.totals[rows]) / (end - rows)) > self.bars[end]:
+                end = run_end[end]
+            self.bars[rows], run_end[rows] = each, end
+
+
 class Plan(NamedTuple):
-    nodes: dict[Tree, list[Node]]
-    tokens_per_second: float
+    nodes: dict[Tree, list[Node]]  # parents first
+    rows: int
+    tokens: float  # that the drafts should add
+    bar: float  # the chance that another node would need to get in
 
 
-def plan_by_cost(
-    trees: Sequence[Tree], base_seconds: float, extra_seconds: Sequence[float]
-) -> Plan:
-    """`extra_seconds[n]` is what n drafted rows add to a step that takes `base_seconds` without."""
+def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
     order = count()  # settles ties, since nodes have no order
     frontier = [
         (-node.chance, next(order), node, tree) for tree in trees for node in tree.open(tree.root)
@@ -26,40 +48,28 @@ def plan_by_cost(
     heapq.heapify(frontier)
     room = {tree: tree.most_nodes for tree in trees}
     taken: list[tuple[Tree, Node]] = []
-    tokens = float(len(trees))
-    best_rate, best_count = tokens / base_seconds, 0
+    tokens = best_tokens = best_profit = 0.0
+    best_rows = 0
     while frontier:
         _, _, node, tree = heapq.heappop(frontier)
         if not room[tree]:
             continue
-        # No later node is likelier than this one, which bounds what any larger plan can give.
-        if node.chance < _LEAST_CHANCE or not any(
-            tokens + node.chance * more > best_rate * (base_seconds + seconds)
-            for more, seconds in enumerate(extra_seconds[len(taken) + 1 :], 1)
-        ):
+        if node.chance < max(
+            prices.bars[len(taken)], _LEAST_CHANCE
+        ):  # and no later node is likelier
             break
         room[tree] -= 1
         taken.append((tree, node))
         tokens += node.chance
-        rate = tokens / (base_seconds + extra_seconds[len(taken)])
-        if rate > best_rate:
-            best_rate, best_count = rate, len(taken)
+        if (profit := tokens - prices.totals[len(taken)]) > best_profit:
+            best_profit, best_tokens, best_rows = profit, tokens, len(taken)
         for child in tree.open(node):
             heapq.heappush(frontier, (-child.chance, next(order), child, tree))
 
     nodes: dict[Tree, list[Node]] = {tree: [] for tree in trees}
-    for tree, node in taken[:best_count]:
+    for tree, node in taken[:best_rows]:
         nodes[tree].append(node)
-    return Plan(nodes, best_rate)
-
-
-def plan_chains(trees: Sequence[Tree], most_rows: int) -> dict[Tree, list[Node]]:
-    """Each tree's first guesses, as far as its limits go, whatever they cost."""
-    chains: dict[Tree, list[Node]] = {}
-    for tree in trees:
-        node, chain = tree.root, chains.setdefault(tree, [])
-        while len(chain) < min(tree.most_nodes, most_rows) and (children := tree.open(node)):
-            node = next(iter(children))
-            chain.append(node)
-        most_rows -= len(chain)
-    return chains
+    weakest = taken[best_rows - 1][1].chance if best_rows else math.inf
+    return Plan(
+        nodes, best_rows, best_tokens, max(min(prices.bars[best_rows], weakest), _LEAST_CHANCE)
+    )

@@ -4,67 +4,94 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.drafter import Cursor, Guess, Reply
+from forerun.speculation.drafter import Cursor, Guess, Path, Reply
 
 
 class Node:
-    __slots__ = ("chance", "children", "cursors", "depth", "guesses", "rate", "token")
+    __slots__ = ("chance", "children", "cursors", "guesses", "path", "rate")
 
-    def __init__(self, token: int, depth: int, cursors: Mapping[str, Cursor]) -> None:
-        self.token = token
-        self.depth = depth
+    def __init__(self, path: Path, cursors: Mapping[str, Cursor]) -> None:
+        self.path = path
         self.rate = 1.0  # the chance of being kept if its parent is
         self.chance = 1.0  # of being kept
         self.cursors = cursors  # its parent's, until it is opened
-        self.guesses: dict[str, Sequence[Guess]] | None = None  # each drafter's, for its children
-        self.children: dict[int, Node] = {}
+        self.guesses: dict[str, Sequence[Guess]] = {}  # each drafter's, for its children
+        self.children: dict[int, Node] | None = None  # until it is opened
 
 
 class Tree:
+    """Drafters that guess the same token share its node."""
+
     def __init__(
         self, reply: Reply, cursors: Mapping[str, Cursor], acceptance: Acceptance, most_nodes: int
     ) -> None:
         self.reply = reply
-        self.root = Node(reply.tokens[-1], 0, cursors)
+        self.root = Node((), cursors)
         self.most_nodes = most_nodes
         # A pass gives one token more than it keeps drafts.
-        self.most_depth = reply.length_limit - len(reply.tokens) - 1
+        self.most_depth = min(most_nodes, reply.length_limit - len(reply.tokens) - 1)
+        self.nodes = {self.root.path: self.root}
         self._acceptance = acceptance
 
     def open(self, node: Node) -> Iterable[Node]:
         """The node's children, with their chances."""
-        if node.depth >= self.most_depth:
-            return ()
-        if node.guesses is None:
-            if node.depth:
-                moved = ((name, cursor.after(node.token)) for name, cursor in node.cursors.items())
+        if node.children is None:
+            if len(node.path) >= self.most_depth:
+                return ()
+            if node.path:
+                token = node.path[-1]
+                moved = ((name, cursor.after(token)) for name, cursor in node.cursors.items())
                 node.cursors = {name: cursor for name, cursor in moved if cursor is not None}
-            node.guesses = {name: cursor.guesses() for name, cursor in node.cursors.items()}
-            for token, rate in self._acceptance.rates(node.guesses).items():
-                node.children[token] = Node(token, node.depth + 1, node.cursors)
-                node.children[token].rate = rate
+            node.guesses |= {
+                name: own for name, cursor in node.cursors.items() if (own := cursor.guesses())
+            }
+            node.children = self._rated_children(node)
         for child in node.children.values():
             child.chance = node.chance * child.rate
         return node.children.values()
 
+    def add(self, node: Node, drafter: str, guesses: Sequence[Guess]) -> None:
+        """Takes the guesses of a drafter that has no cursor."""
+        node.guesses[drafter] = guesses
+        if node.children is not None:
+            node.children = self._rated_children(node)
+
     def draft(self, chosen: Iterable[Node]) -> Draft:
         """Depth first and best first, so that the likeliest path needs no moving in the cache."""
         wanted = set(chosen)
-        tokens: list[int] = []
-        parents: list[int] = []
-        stack = [(self.root, -1)]
-        while stack:
-            node, parent = stack.pop()
-            children = [child for child in node.children.values() if child in wanted]
-            stack += [(child, len(tokens)) for child in sorted(children, key=lambda at: at.rate)]
-            tokens.append(node.token)
-            parents.append(parent)
-        return Draft(tokens, parents)
+        rows = [(self.reply.tokens[-1], -1, "")]
+
+        def descend(node: Node, row: int) -> None:
+            children = [child for child in (node.children or {}).values() if child in wanted]
+            for child in sorted(children, key=lambda child: -child.rate):
+                rows.append((child.path[-1], row, _most_confident(node, child.path[-1])))
+                descend(child, len(rows) - 1)
+
+        descend(self.root, 0)
+        return Draft(*zip(*rows, strict=True))
+
+    def outcomes(self, drawn: Sequence[int]) -> Iterable[tuple[Node, int]]:
+        """Each node that proved right, with the token that followed it."""
+        for depth, token in enumerate(drawn):
+            yield self.nodes[tuple(drawn[:depth])], token
 
     def learn(self, drawn: Sequence[int]) -> None:
-        node: Node | None = self.root
-        for token in drawn:
-            if node is None or node.guesses is None:
-                return
+        for node, token in self.outcomes(drawn):
             self._acceptance.record(node.guesses, token)
-            node = node.children.get(token)
+
+    def _rated_children(self, node: Node) -> dict[int, Node]:
+        children = {}
+        for token, rate in self._acceptance.rates(node.guesses).items():
+            path = (*node.path, token)
+            if path not in self.nodes:
+                self.nodes[path] = Node(path, node.cursors)
+            children[token] = self.nodes[path]
+            children[token].rate = rate
+        return children
+
+
+def _most_confident(node: Node, token: int) -> str:
+    votes = (
+        (own, name) for name, guesses in node.guesses.items() for at, own in guesses if at == token
+    )
+    return max(votes)[1]

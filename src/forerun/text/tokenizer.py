@@ -50,6 +50,11 @@ class Tokenizer:
         composed = 1 if self._backend.normalizer is None else 4
         self.longest_token_chars: int = composed * max(map(len, vocabulary), default=1)
 
+    def differing_token(self, other: "Tokenizer") -> str | None:
+        """A token that the two number differently. Added tokens may differ: few drafts use them."""
+        ours, theirs = (each._backend.get_vocab(with_added_tokens=False) for each in (self, other))
+        return min((token for token, _ in ours.items() ^ theirs.items()), default=None)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()

@@ -28,6 +28,7 @@ def preprocess(
     cached: _Int32s,
     *,
     outputs: _Int32s | None = None,
+    held: _Int32s | None = None,
     paused: NDArray[np.bool_] | None = None,
     input_ids: NDArray[np.int64] | None = None,
     draft_tokens: NDArray[np.int64] | None = None,
@@ -63,6 +64,7 @@ class Matrix:
     def fill_bytes(
         self, part: int, first: int, rows: NDArray[np.uint8], source: Format
     ) -> bool: ...
+    def copy_rows(self, first: int, source: object, rows: Sequence[int], /) -> None: ...
     def set_bias(self, part: int, bias: _Floats) -> None: ...
 
 class KvCache:
@@ -105,6 +107,17 @@ def draw(
     seed: int,
     position: int,
 ) -> int: ...
+def guesses(
+    kernels: Kernels,
+    logits: _Floats,
+    temperature: float,
+    min_p: float,
+    top_k: int,
+    top_p: float,
+    seed: int,
+    position: int,
+    count: int,
+) -> list[tuple[int, float]]: ...
 def logprobs(
     kernels: Kernels, logits: _Floats, token: int, count: int
 ) -> list[tuple[int, float, int]]: ...

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -29,6 +29,16 @@ def choose_kernels() -> _native.Kernels:
 
 
 class CpuMatrix(_native.Matrix):
+    def __init__(
+        self, cpu: _native.Cpu, format: Format, outputs: int, inputs: int, gated: bool
+    ) -> None:
+        super().__init__(cpu, _native.Format[format], outputs, inputs, gated)
+        self._kind = cpu, format, inputs
+
+    def blank(self, outputs: int) -> "CpuMatrix":
+        cpu, format, inputs = self._kind
+        return CpuMatrix(cpu, format, outputs, inputs, gated=False)
+
     def fill(self, part: int, first_row: int, rows: NDArray[Any]) -> bool:
         source = _native.Format[_FORMAT_OF_DTYPE[rows.dtype.name]]
         return self.fill_bytes(part, first_row, rows.view(np.uint8), source)
@@ -42,6 +52,20 @@ class CpuLogits:
     def draws(self, count: int, describe: Callable[[int], Draw]) -> Callable[[int], int]:
         return lambda index: self._draw(describe(index))
 
+    def guesses(self, draws: Sequence[Draw], count: int) -> list[list[tuple[int, float]]]:
+        return [
+            _native.guesses(
+                self._kernels, self._adjusted(draw), *draw.filters, draw.seed, draw.position, count
+            )
+            for draw in draws
+        ]
+
+    def spread(self, ids: NDArray[np.int64], size: int) -> "CpuLogits":
+        values = np.full((len(self._values), size + 1), -np.inf, np.float32)
+        for row, own in zip(values, self._values, strict=True):
+            row[ids] = own
+        return CpuLogits(self._kernels, values[:, :size])
+
     def logprobs(self, row: int, token: int, count: int) -> list[tuple[int, float, int]]:
         return _native.logprobs(self._kernels, self._values[row], token, count)
 
@@ -49,10 +73,12 @@ class CpuLogits:
         return self._values
 
     def _draw(self, draw: Draw) -> int:
-        logits = self._values[draw.row]
-        if draw.adjustments is not None:
-            logits = _native.adjust(logits, *draw.adjustments)
+        logits = self._adjusted(draw)
         return _native.draw(self._kernels, logits, *draw.filters, draw.seed, draw.position)
+
+    def _adjusted(self, draw: Draw) -> Floats:
+        logits: Floats = self._values[draw.row]
+        return logits if draw.adjustments is None else _native.adjust(logits, *draw.adjustments)
 
 
 class CpuPass:
@@ -86,7 +112,7 @@ class CpuBackend:
         return limits.free_memory()
 
     def matrix(self, format: Format, outputs: int, inputs: int, gated: bool = False) -> Matrix:
-        return CpuMatrix(self._cpu, _native.Format[format], outputs, inputs, gated)
+        return CpuMatrix(self._cpu, format, outputs, inputs, gated)
 
     def page_bytes(self, shape: CacheShape, format: Format) -> int:
         return _native.KvCache.page_bytes(
@@ -104,6 +130,7 @@ class CpuBackend:
             table.prefill,
             table.cached,
             outputs=table.outputs,
+            held=table.held,
             input_ids=table.input_ids,
             draft_tokens=table.draft_tokens,
             draft_parents=table.draft_parents,

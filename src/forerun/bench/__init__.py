@@ -1,0 +1,1 @@
+"""Plain against speculative decoding, on the user's machine."""

@@ -1,0 +1,61 @@
+"""What the rounds of a duel add up to, as plain data."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from forerun.bench.duel import Round, Tally
+from forerun.outputs import DraftCounts
+
+Report = dict[str, Any]
+
+
+def summarize(rounds: Sequence[tuple[str, Round]]) -> Report:
+    """`rounds` pairs each round with the category of its prompts."""
+    by_category = defaultdict(list)
+    for category, one in rounds:
+        by_category[category].append(one)
+    every = [one for _, one in rounds]
+    metrics = [result.metrics for one in every for result in one.results]
+    return {
+        "identical": not any(one.differing for one in every),
+        "total": _compare(every),
+        "categories": {category: _compare(own) for category, own in by_category.items()},
+        "by_drafter": _merge(each.by_drafter for each in metrics),
+        "by_depth": _merge(each.by_depth for each in metrics),
+    }
+
+
+def _compare(rounds: Sequence[Round]) -> Report:
+    plain = _describe(Tally.total(one.plain for one in rounds))
+    speculative = _describe(Tally.total(one.speculative for one in rounds))
+    return {
+        "prompts": sum(len(one.results) for one in rounds),
+        "differing": sum(one.differing for one in rounds),
+        "speedup": ratio(speculative["tokens_per_second"], plain["tokens_per_second"]),
+        "plain": plain,
+        "speculative": speculative,
+    }
+
+
+def _describe(tally: Tally) -> Report:
+    return dataclasses.asdict(tally) | {
+        "other_seconds": tally.seconds - tally.target_seconds - tally.draft_model_seconds,
+        "tokens_per_second": ratio(tally.tokens, tally.seconds),
+        "tokens_per_step": ratio(tally.tokens, tally.steps),
+    }
+
+
+def _merge(tables: Iterable[Mapping[Any, DraftCounts]]) -> dict[Any, dict[str, int]]:
+    merged: dict[Any, dict[str, int]] = defaultdict(lambda: {"drafted": 0, "accepted": 0})
+    for table in tables:
+        for key, counts in table.items():
+            merged[key]["drafted"] += counts.drafted
+            merged[key]["accepted"] += counts.accepted
+    return dict(sorted(merged.items()))
+
+
+def ratio(above: float, below: float) -> float:
+    """0 where nothing was measured, as when every reply is one token long."""
+    return above / below if below else 0.0

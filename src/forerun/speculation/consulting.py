@@ -1,0 +1,221 @@
+"""When a draft model's passes are worth their time: catching up, another level, another try."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from forerun.speculation.cost import CostCurve, Load
+from forerun.speculation.draft_model import MOST_TRUNK, ModelDrafter
+from forerun.speculation.drafter import Path, Reply
+from forerun.speculation.planner import Plan, Prices, plan_by_price
+from forerun.speculation.tree import Node, Tree
+
+_RETRY_SHARE = 0.01  # of all time, for trying a model that has stopped paying
+_AUDITION_TOKENS = 16
+_HOPEFUL_AGREEMENT = 0.85
+_SECOND_GUESS = 0.3  # of the first guess's misses, which the second catches
+_USUAL_REPLY = 64  # tokens that a reply is expected to go on for, until it has run longer
+_MOST_ROWS = 48  # drafted by one pass
+
+
+class Agreement:
+    """How often the model's first guess is right, lately."""
+
+    def __init__(self) -> None:
+        self.rate, self._weight = 0.6, 3.0
+
+    def record(self, right: bool) -> None:
+        self._weight = min(self._weight + 1, 60)
+        self.rate += (right - self.rate) / self._weight
+
+    def doubt(self) -> None:
+        """What is known is old, so let new evidence outweigh it."""
+        self._weight = 3.0
+
+
+class Consultant:
+    def __init__(self, model: ModelDrafter, most_passes: int, clock: Callable[[], float]) -> None:
+        self.model = model
+        self.reading_seconds = 0.0  # in this step, catching up
+        self.guessing_seconds = 0.0
+        self._most_passes = most_passes
+        self._clock = clock
+        self._costs = CostCurve()
+        self._agreement = Agreement()
+        self._retry_seconds = 0.0
+
+    def improve(self, trees: Sequence[Tree], plan: Plan, prices: Prices, target: CostCurve) -> Plan:
+        """Has the model extend the plan's likeliest nodes, a pass at a time, while that pays."""
+        if not self._costs.measured:
+            self._costs = target.scaled(self.model.relative_size)
+        ready = self._prepare(trees, plan, prices)
+        if not ready:
+            return plan
+        keys = sum(len(tree.reply.tokens) for tree in ready)
+        first_row = Load(1, keys, keys // len(ready))
+        seconds_by_rows = self._costs.seconds(first_row) + self._costs.extra_seconds(
+            first_row, _MOST_ROWS, keys / len(ready)
+        )
+        pass_prices = (seconds_by_rows * prices.tokens_per_second).tolist()
+        for _ in range(self._most_passes):
+            wanted, load = self._choose(ready, plan, pass_prices)
+            if not wanted:
+                break
+            start = self._clock()
+            guesses = self.model.guess({tree.reply: paths for tree, paths in wanted.items()})
+            seconds = self._clock() - start
+            self.guessing_seconds += seconds
+            if len(guesses) == len(wanted):
+                self._costs.record(load, seconds)
+            for tree, paths in wanted.items():
+                if tree.reply not in guesses:
+                    del ready[tree]
+                    continue
+                ready[tree] = 1
+                for path, own in zip(paths, guesses[tree.reply], strict=True):
+                    tree.add(tree.nodes[path], self.model.name, own)
+            plan = plan_by_price(trees, prices)
+        return plan
+
+    def learn(self, tree: Tree, drawn: Sequence[int]) -> None:
+        for node, token in tree.outcomes(drawn):
+            if (guesses := node.guesses.get(self.model.name)) is not None:
+                self._agreement.record(bool(guesses) and guesses[0][0] == token)
+
+    def end_step(self, seconds: float) -> None:
+        self._retry_seconds += _RETRY_SHARE * seconds
+        self.reading_seconds = self.guessing_seconds = 0.0
+
+    def _prepare(self, trees: Sequence[Tree], plan: Plan, prices: Prices) -> dict[Tree, int]:
+        """The trees that the model is ready to guess for, each with its count of unread tokens."""
+        keys = sum(len(tree.reply.tokens) for tree in trees)
+        one_pass = self._costs.seconds(Load(len(trees), keys, keys))
+        pass_price = one_pass * prices.tokens_per_second / len(trees)
+        if not _worth(self._agreement.rate, 0.0, plan.bar, pass_price):
+            if _worth(_HOPEFUL_AGREEMENT, 0.0, plan.bar, pass_price):
+                self._audition(trees)
+            return {}
+        self._retry_seconds = 0.0
+
+        worthwhile = {}
+        for tree in trees:
+            backlog = self.model.backlog(tree.reply)
+            if backlog is None or not tree.most_depth:
+                continue
+            if backlog > MOST_TRUNK:
+                each_step = _worth(
+                    self._agreement.rate, _best_rate(tree.root), plan.bar, pass_price
+                )
+                steps = _expected_tokens(tree.reply) * (1 - self._agreement.rate * 0.9)
+                price = self._reading_cost(tree.reply, backlog) * prices.tokens_per_second
+                if each_step * steps <= price:
+                    continue
+            worthwhile[tree.reply] = tree
+
+        ready, budget = {}, self.model.chunk_tokens  # so that no step stalls the batch for long
+        for reply in self.model.make_room(list(worthwhile)):
+            backlog = self.model.backlog(reply) or 0
+            if backlog > MOST_TRUNK and (count := min(backlog - 1, budget)):
+                with self._reading(reply, backlog, count):
+                    self.model.read(reply, count)
+                backlog, budget = backlog - count, budget - count
+            if backlog <= MOST_TRUNK:
+                ready[worthwhile[reply]] = backlog
+        return ready
+
+    def _choose(
+        self, ready: dict[Tree, int], plan: Plan, pass_prices: Sequence[float]
+    ) -> tuple[dict[Tree, list[Path]], Load]:
+        """The nodes for the next pass, and the ancestors that they need, if they repay it."""
+        name = self.model.name
+        gains = [
+            (gain, tree, node)
+            for tree in ready
+            for node in (tree.root, *plan.nodes[tree])
+            if name not in node.guesses
+            and len(node.path) < tree.most_depth
+            and (gain := _gain(self._agreement.rate, node.chance, _best_rate(node), plan.bar))
+        ]
+        gains.sort(key=lambda entry: -entry[0])
+        picked: dict[tuple[Tree, Path], None] = {}
+        rows, total, best_profit, best_count = 0, 0.0, 0.0, 0
+        for gain, tree, node in gains:
+            for depth in range(len(node.path) + 1):
+                path = node.path[:depth]
+                if name not in tree.nodes[path].guesses and (tree, path) not in picked:
+                    picked[tree, path] = None
+                    rows += 1 if path else ready[tree]
+            if rows > _MOST_ROWS:
+                break
+            total += gain
+            if (profit := total - pass_prices[rows - 1]) > best_profit:
+                best_profit, best_count = profit, len(picked)
+
+        wanted: dict[Tree, list[Path]] = {}
+        for tree, path in list(picked)[:best_count]:
+            wanted.setdefault(tree, []).append(path)
+        slots = (
+            (len(paths) + ready[tree] - 1, len(tree.reply.tokens)) for tree, paths in wanted.items()
+        )
+        return wanted, Load.of(slots)
+
+    def _audition(self, trees: Sequence[Tree]) -> None:
+        """Scores the model on a reply's latest tokens, once there is time saved up."""
+        for reply in (tree.reply for tree in trees):
+            backlog = self.model.backlog(reply) or 0
+            if (
+                min(backlog - 1, len(reply.tokens) - reply.prompt_length) >= _AUDITION_TOKENS
+                and self._reading_cost(reply, backlog) <= self._retry_seconds
+                and self.model.make_room([reply])
+            ):
+                self._retry_seconds -= self._reading_cost(reply, backlog)
+                results = []
+                while backlog > 1:
+                    # The short chunk goes first, so that the last one is the one to score.
+                    count = (backlog - 2) % self.model.chunk_tokens + 1
+                    scored = min(count, _AUDITION_TOKENS) if count == backlog - 1 else 0
+                    with self._reading(reply, backlog, count):
+                        results = self.model.read(reply, count, scored)
+                    backlog -= count
+                self._agreement.doubt()
+                for right in results:
+                    self._agreement.record(right)
+                return
+
+    def _reading_cost(self, reply: Reply, backlog: int) -> float:
+        return self._costs.seconds(Load.of([(backlog, len(reply.tokens) - backlog)]))
+
+    @contextmanager
+    def _reading(self, reply: Reply, backlog: int, count: int) -> Iterator[None]:
+        start = self._clock()
+        yield
+        seconds = self._clock() - start
+        self.reading_seconds += seconds
+        self._costs.record(Load.of([(count, len(reply.tokens) - backlog)]), seconds)
+
+
+def _best_rate(node: Node) -> float:
+    return max((child.rate for child in (node.children or {}).values()), default=0.0)
+
+
+def _gain(agreement: float, chance: float, covered: float, bar: float) -> float:
+    """The tokens that asking about a node should add, less the price of verifying them.
+
+    `covered` is the rate of the node's best child so far: the model adds only where that misses.
+    """
+    first = chance * (1 - covered) * agreement
+    return max(first - bar, 0.0) + max(first * (1 - agreement) * _SECOND_GUESS - bar, 0.0)
+
+
+def _worth(agreement: float, covered: float, bar: float, pass_price: float) -> float:
+    """The profit of one step's passes, down a chain from the root."""
+    profit, chance = 0.0, 1.0
+    for _ in range(MOST_TRUNK):
+        if (level := _gain(agreement, chance, covered, bar) - pass_price) <= 0:
+            break
+        profit, chance, covered = profit + level, chance * (1 - covered) * agreement, 0.0
+    return profit
+
+
+def _expected_tokens(reply: Reply) -> int:
+    generated = len(reply.tokens) - reply.prompt_length
+    return min(reply.length_limit - len(reply.tokens), max(_USUAL_REPLY, generated))

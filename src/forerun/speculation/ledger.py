@@ -1,0 +1,29 @@
+"""What speculation has really gained over plain decoding. It pauses when that turns to a loss."""
+
+_RETRY_SHARE = 0.01  # of plain decoding's time, which may be lost on trying again
+_OPENING_STEPS = 4  # of credit at the start
+_MOST_STEPS = 8  # of credit, so that old gains cannot hide new losses for long
+_FADE = 0.95
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._credit = float(_OPENING_STEPS)
+        self._totals: dict[int, tuple[float, float]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return self._credit > 0
+
+    def speedup(self, sequences: int) -> float:
+        """Of recent steps with about this many sequences."""
+        work, time = self._totals.get(sequences.bit_length(), (1.0, 1.0))
+        return max(1.0, work / time)
+
+    def record(self, sequences: int, plain_seconds: float, kept: int, spent_seconds: float) -> None:
+        """`kept` drafts cost `spent_seconds` on top of a plain step's time."""
+        gained, spent = kept / sequences, max(spent_seconds / plain_seconds, 0.0)
+        # One step that the system held up must not buy a long pause.
+        self._credit = max(min(self._credit + gained - spent + _RETRY_SHARE, _MOST_STEPS), -0.5)
+        work, time = self._totals.get(sequences.bit_length(), (4.0, 4.0))
+        self._totals[sequences.bit_length()] = (work * _FADE + 1 + gained, time * _FADE + 1 + spent)

@@ -1,0 +1,82 @@
+"""Drafts from text that the user expects, finding the place again after each difference."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+
+from forerun.speculation.drafter import Drafter, Reply
+from forerun.speculation.matches import Match, Matches, match_length
+
+_SIZES = (1, 2, 4)  # of the n-grams that are indexed
+_AHEAD, _BEHIND = 4, 2  # occurrences of each that are tried, from where the place was lost
+_SURE_LENGTH = 3  # a match this long moves the place
+_LONGEST_COUNTED = 24
+_TRUST_IN_INSERTION = 0.8
+
+
+class _Alignment:
+    def __init__(self, text: Sequence[int]) -> None:
+        self._text = text
+        self._places: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for size in _SIZES:
+            for place in range(size, len(text)):
+                self._places[tuple(text[place - size : place])].append(place)
+        self._place = 0  # where the reply last was in the text
+        self._run = _SURE_LENGTH  # tokens that have agreed since; 0 when the place is lost
+        self._seen = 0
+
+    def matches(self, reply: Reply) -> list[Match]:
+        text, tokens = self._text, reply.tokens
+        for token in tokens[max(self._seen, reply.prompt_length) :]:
+            if self._run and self._place < len(text) and text[self._place] == token:
+                self._place, self._run = self._place + 1, self._run + 1
+            else:
+                self._run = 0
+        self._seen = len(tokens)
+        if self._run:
+            return [Match(text, self._place, len(text), self._run, 2)]
+
+        # The reply may have inserted tokens, replaced some, or skipped ahead.
+        places: set[int] = set()
+        for size in _SIZES:
+            known = self._places.get(tuple(tokens[-size:]), [])
+            nearest = bisect_left(known, self._place)
+            places.update(known[max(nearest - _BEHIND, 0) : nearest + _AHEAD])
+        matches = [
+            Match(
+                text,
+                place,
+                len(text),
+                match_length(text, place, tokens, _LONGEST_COUNTED),
+                self._trust(place),
+            )
+            for place in sorted(places)
+        ]
+        if self._place not in places:
+            matches.append(Match(text, self._place, len(text), 1, _TRUST_IN_INSERTION))
+        best = max(matches, key=lambda match: match.weight)
+        if best.length >= _SURE_LENGTH:
+            self._place, self._run = best.place, best.length
+        return matches
+
+    def _trust(self, place: int) -> float:
+        """Most differences are short, and few go backwards."""
+        distance = place - self._place
+        return 0.3 if distance < 0 else 0.5 + 20 / (8 + distance)
+
+
+class PredictionDrafter(Drafter):
+    name = "prediction"
+
+    def __init__(self) -> None:
+        self._alignments: dict[Reply, _Alignment] = {}
+
+    def cursor(self, reply: Reply) -> Matches | None:
+        if not reply.prediction:
+            return None
+        if reply not in self._alignments:
+            self._alignments[reply] = _Alignment(reply.prediction)
+        return Matches(self._alignments[reply].matches(reply))
+
+    def forget(self, reply: Reply) -> None:
+        self._alignments.pop(reply, None)

@@ -1,0 +1,47 @@
+"""The part of the vocabulary that a draft model scores."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from forerun.backends.contract import Logits, Matrix
+
+_LEAST_COMMON = 8192
+_RECENT = 1024
+
+
+class Shortlist:
+    """The common tokens, and rarer ones that the texts at hand have used.
+
+    A BPE vocabulary is numbered roughly by frequency, so the common tokens are the low ids. The
+    output layer is otherwise a fifth to a half of a small model's pass. On SmolLM2 a third of it
+    loses 2 points of acceptance in 74.
+    """
+
+    def __init__(self, output: Matrix, scorable: int, target_size: int, whole: bool) -> None:
+        """`scorable` is the draft model's vocabulary, which may be padded unlike the target's."""
+        self._source = output
+        self._target_size = target_size
+        self._limit = min(scorable, target_size)
+        self.common = max(_LEAST_COMMON, self._limit // 3)
+        self._columns: dict[int, int] = {}
+        self._next = 0
+        if whole or self.common + _RECENT >= self._limit:
+            self.common, self.matrix = self._limit, output
+            self._ids = np.minimum(np.arange(scorable), target_size)
+        else:
+            self.matrix = output.blank(self.common + _RECENT)
+            self.matrix.copy_rows(0, output, range(self.common))
+            self._ids = np.concatenate([np.arange(self.common), np.full(_RECENT, target_size)])
+
+    def add(self, tokens: Iterable[int]) -> None:
+        """Each new token takes the place of the one that was added longest ago."""
+        for token in tokens:
+            if self.common <= token < self._limit and token not in self._columns:
+                column, self._next = self.common + self._next, (self._next + 1) % _RECENT
+                self._columns.pop(int(self._ids[column]), None)
+                self._ids[column], self._columns[token] = token, column
+                self.matrix.copy_rows(column, self._source, [token])
+
+    def in_target_ids(self, logits: Logits) -> Logits:
+        return logits.spread(self._ids, self._target_size)
