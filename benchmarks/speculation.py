@@ -29,8 +29,7 @@ def peer_modes(draft: Peer) -> dict[str, list[str]]:
     model = ["-md", str(draft.weights), "--spec-type", "draft-simple", "--spec-draft-n-max"]
     return {
         "plain": [],
-        "lookup of 3": [*lookup.split(), "3"],
-        "lookup of 11": [*lookup.split(), "11"],
+        "lookup of 7": [*lookup.split(), "7"],
         "draft of 3": [*model, "3"],
         "draft of 7 while sure": [*model, "7", "--spec-draft-p-min", "0.75"],
     }

@@ -31,7 +31,8 @@ struct ReadAhead {
   FORERUN_INLINE void step() {
     int offset = 0;
     do {
-      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 3);
+      // Into the second-level cache, which can have more reads in flight than the first.
+      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
     } while ((offset += 64) < bytes_per_step);
     address += bytes_per_step;
   }
