@@ -9,6 +9,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <unistd.h>
+
 #include <cstring>
 
 #include "draw.h"
@@ -19,6 +21,22 @@ using namespace nb::literals;
 using namespace forerun;
 
 namespace {
+
+// At exit, Python before 3.14 unwinds a daemon thread that asks for the GIL, and unwinding through
+// a destructor aborts the process. Such a thread is parked instead, as later Pythons do.
+class WithoutGil {
+ public:
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
 
 template <class T, int Dimensions>
 using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
@@ -138,13 +156,13 @@ void bind_storage(nb::module_& module) {
                      "the rows have the wrong shape");
              require(reinterpret_cast<uintptr_t>(rows.data()) % size == 0,
                      "the rows are misaligned");
-             nb::gil_scoped_release released;
+             WithoutGil released;
              return matrix.fill(part, first, rows.data(), static_cast<int>(rows.shape(0)), source);
            })
-      .def("copy_rows", &Matrix::copy_rows, nb::call_guard<nb::gil_scoped_release>())
+      .def("copy_rows", &Matrix::copy_rows, nb::call_guard<WithoutGil>())
       .def("set_bias", [](Matrix& matrix, int part, Array<float, 1> bias) {
         require(bias.size() == size_t(matrix.outputs()), "the bias has the wrong length");
-        nb::gil_scoped_release released;
+        WithoutGil released;
         matrix.set_bias(part, bias.data());
       });
 
@@ -154,7 +172,7 @@ void bind_storage(nb::module_& module) {
       .def("copy",
            [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
              require(from.size() == to.size(), "each source needs one target");
-             nb::gil_scoped_release released;
+             WithoutGil released;
              cache.copy(from.data(), to.data(), from.size());
            });
 }
@@ -178,7 +196,7 @@ void bind_program(nb::module_& module) {
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("result_shape", &Program::result_shape)
-      .def("take_profile", &Program::take_profile, nb::call_guard<nb::gil_scoped_release>())
+      .def("take_profile", &Program::take_profile, nb::call_guard<WithoutGil>())
       .def(
           "run",
           [](Program& program, const Batch& batch,
@@ -186,7 +204,7 @@ void bind_program(nb::module_& module) {
              Optional<float, 2> input, bool hears_signals) {
             require(program.result_shape(batch) == std::pair(result.shape(0), result.shape(1)),
                     "the result array has the wrong shape");
-            nb::gil_scoped_release released;
+            WithoutGil released;
             program.run(batch, input ? input->data() : nullptr, input ? input->size() : 0,
                         result.data(), [=] {
                           if (!hears_signals) return;

@@ -160,6 +160,10 @@ def test_options_that_conflict():
         ({"method": "draft_model"}, "needs a model"),
         ({"method": "ngram", "model": "small"}, "takes no model"),
         ({"quantization": "int4"}, "none is given"),
+        (
+            {"model": "m", "adaptive": False, "num_speculative_tokens": 3, "num_model_steps": 2},
+            "at least",
+        ),
         ({"verify_strategy": "topp"}, "would change the output"),
     ],
 )

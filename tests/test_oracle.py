@@ -127,9 +127,10 @@ def test_tensors_of_mixed_types_keep_their_precision(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("quantization", [None, "int4"])
-def test_a_broken_weight_is_named(tiny, tmp_path, quantization):
+@pytest.mark.parametrize("name", ["layers.1.mlp.down_proj", "layers.0.input_layernorm"])
+def test_a_broken_weight_is_named(tiny, tmp_path, quantization, name):
     def spoil(tensors):
-        tensors["model.layers.1.mlp.down_proj.weight"][3, 5] = np.nan
+        tensors[f"model.{name}.weight"].view(-1)[5] = np.nan
 
-    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.down_proj"):
+    with pytest.raises(ModelError, match=name):
         LLM(altered(tiny, tmp_path, spoil), quantization=quantization)

@@ -201,3 +201,30 @@ def test_a_draft_model_that_was_dropped_is_tried_again(tiny):
     assert sum(who == "drafter" for who, _ in clock.passes[50:]) < 30
     model._embeddable = embeddable
     assert solo(llm, [prompt(6), prompt(7)], PARAMS)[1].metrics.tokens_per_step > 3
+
+
+def test_a_draft_model_returns_after_a_slow_spell(tiny):
+    llm, clock = with_model(tiny, tiny, 0.1)
+    llm.generate(prompt(5), PARAMS)
+    clock.drafter = 1
+    assert solo(llm, [prompt(6), prompt(7)], PARAMS)[1].metrics.tokens_per_step < 1.2
+    clock.drafter = 0.1
+    assert solo(llm, [prompt(8), prompt(9), prompt(10)], PARAMS)[2].metrics.tokens_per_step > 3
+
+
+def test_a_draft_model_too_doubted_to_read_long_prompts_is_tried_again(tiny):
+    llm, _ = with_model(tiny, tiny, 0.15)
+    engine_of(llm).speculator._consultant._agreement.rate = 0.22
+    results = solo(llm, [prompt(300, seed) for seed in range(4)], PARAMS)
+    assert results[3].metrics.tokens_per_step > 3
+
+
+def test_a_pause_ends_even_when_bookkeeping_is_slow_beside_the_model(tiny, replies):
+    llm, clock = with_oracle(tiny, Oracle(replies, lambda reply, _: reply.prompt_length > 1), 0.05)
+
+    def ticking():
+        clock.now += 0.03
+        return clock.now
+
+    engine_of(llm).speculator.clock = ticking
+    assert solo(llm, [prompt(1), prompt(2), prompt(3)], PARAMS)[2].metrics.tokens_per_step > 3

@@ -1,6 +1,8 @@
 """Batching, prefix caching, forks, aborts and interruptions."""
 
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -62,7 +64,7 @@ def test_eight_requests_in_a_pool_for_two(tiny):
 
 def test_a_request_that_can_never_fit_is_refused_at_once(tiny):
     llm = LLM(tiny, kv_cache_tokens=64)
-    for length, params in ((64, None), (25, PARAMS)):
+    for length, params in ((64, None), (25, PARAMS), (25, SamplingParams(min_tokens=40))):
         with pytest.raises(PromptError, match="kv_cache_tokens"):
             llm.generate(prompt(length), params)
     [output] = llm.generate(prompt(25), SamplingParams(ignore_eos=True))[0].outputs
@@ -94,7 +96,8 @@ def test_streams_and_threads_share_one_engine(tiny):
 
 
 @pytest.mark.parametrize("moment", ["pass", "commit"])
-def test_ctrl_c_leaves_other_requests_whole(tiny, moment, monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGALRM])
+def test_an_interrupt_leaves_other_requests_whole(tiny, moment, number, monkeypatch):
     llm = LLM(tiny)
     stream = llm.stream(prompt(31), PARAMS)
     next(stream)
@@ -104,17 +107,32 @@ def test_ctrl_c_leaves_other_requests_whole(tiny, moment, monkeypatch):
 
     def interrupted(*arguments):
         monkeypatch.undo()
-        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(number)
         return original(*arguments)
 
     monkeypatch.setattr(owner, name, interrupted)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous = signal.signal(number, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
             llm.generate(prompt(9), PARAMS)
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(number, previous)
     assert essence([list(stream)[-1].result]) == essence(
         plain_llm(tiny).generate(prompt(31), PARAMS)
     )
     assert_idle(llm)
+
+
+def test_the_process_may_exit_while_a_daemon_thread_generates(tiny):
+    program = f"""
+import threading
+from forerun import LLM, SamplingParams
+llm, started = LLM({str(tiny)!r}), threading.Event()
+def work():
+    while llm.generate("Hello " * 50, SamplingParams(max_tokens=1, prompt_logprobs=0)):
+        started.set()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (ran.returncode, ran.stderr) == (0, b"")

@@ -15,6 +15,8 @@ from forerun.engine.request import Request
 from forerun.models.weights import Progress
 from forerun.outputs import Delta
 
+_INTERRUPTS = (signal.SIGINT, signal.SIGALRM, signal.SIGTERM)
+
 
 class Driver:
     """Runs that overlap, in one thread or several, share their steps as one batch."""
@@ -73,23 +75,26 @@ class Driver:
 
     @contextlib.contextmanager
     def _interrupts_held(self) -> Iterator[None]:
-        """Ctrl-C stops a pass at once, but waits for bookkeeping, which it would leave torn."""
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            yield
-            return
+        """Ctrl-C or a timeout's alarm stops a pass at once, but waits for bookkeeping, which its
+        exception would leave torn."""
+        is_main = threading.current_thread() is threading.main_thread()
+        found = ((number, signal.getsignal(number)) for number in _INTERRUPTS if is_main)
+        handlers = {int(number): handler for number, handler in found if callable(handler)}
         held = []
 
         def hold(number: int, frame: FrameType | None) -> None:
             if any(runner.in_pass for runner in self.engine.runners):
-                handler(number, frame)
+                handlers[number](number, frame)
             else:
                 held.append(number)
 
-        signal.signal(signal.SIGINT, hold)
-        try:
+        def release() -> None:
+            for number in held:
+                handlers[number](number, None)
+
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(release)
+            for number, handler in handlers.items():
+                afterwards.callback(signal.signal, number, handler)
+                signal.signal(number, hold)
             yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
-            if held:
-                handler(signal.SIGINT, None)

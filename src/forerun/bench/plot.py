@@ -1,13 +1,12 @@
 """A report as a chart. Needs the `plot` extra."""
 
 import numpy as np
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from forerun.bench.report import Report
 
-FORMATS = FigureCanvasBase.get_supported_filetypes().keys()
+FORMATS = ("png", "svg", "pdf")
 _GREY, _BLUE = "#b4b9c0", "#2166ac"
 
 

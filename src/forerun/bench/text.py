@@ -16,7 +16,7 @@ def render(report: Report) -> str:
             row["prompts"],
             f"{row['plain']['tokens_per_second']:.1f}",
             f"{row['speculative']['tokens_per_second']:.1f}",
-            f"{row['speedup']:.2f}x",
+            f"{row['speedup']:.2f}x" if row["speedup"] else "-",
             f"{row['speculative']['tokens_per_step']:.2f}",
         ]
         for name, row in [*report["categories"].items(), ("all", total)]

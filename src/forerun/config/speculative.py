@@ -75,6 +75,11 @@ class SpeculativeConfig:
             raise OptionError(
                 "adaptive can be false only with a method and num_speculative_tokens", "adaptive"
             )
+        if not self.adaptive and 0 < (self.num_model_steps or 0) < (
+            self.num_speculative_tokens or 0
+        ):
+            expected = "at least num_speculative_tokens when adaptive is false"
+            raise refusal("num_model_steps", expected, self.num_model_steps)
         shortest, longest = self.min_ngram_size, self.max_ngram_size
         if shortest is not None and longest is not None and shortest > longest:
             raise refusal("min_ngram_size", f"at most max_ngram_size ({longest})", shortest)

@@ -50,7 +50,7 @@ class Intake:
         if params.min_tokens and len(stop_ids) == self.vocab_size:
             raise OptionError("min_tokens cannot be met when every token stops", "min_tokens")
 
-        max_tokens = self._reply_room(len(ids), params.max_tokens)
+        max_tokens = self._reply_room(len(ids), params.max_tokens, params.min_tokens)
         resolved = dataclasses.replace(
             params.with_defaults(self.generation_config),
             seed=secrets.randbits(64) if params.seed is None else params.seed,
@@ -108,7 +108,7 @@ class Intake:
     def _outside(self, id: int) -> str:
         return f"token id {brief(id)} is outside the vocabulary of {self.vocab_size}"
 
-    def _reply_room(self, prompt_length: int, max_tokens: int | None) -> int:
+    def _reply_room(self, prompt_length: int, max_tokens: int | None, min_tokens: int) -> int:
         room = self.max_len - prompt_length
         if room == 0 and max_tokens != 0:
             raise PromptError(
@@ -116,11 +116,11 @@ class Intake:
                 "which leaves no room for a reply"
             )
         if max_tokens is None:
-            max_tokens = max(1, self.cache_tokens - prompt_length)
+            max_tokens = max(1, min_tokens, self.cache_tokens - prompt_length)
         max_tokens = min(max_tokens, room)
         if prompt_length + max_tokens > self.cache_tokens:
             raise PromptError(
                 f"the prompt's {prompt_length} tokens and a reply of {max_tokens} do not fit the "
-                f"KV cache of {self.cache_tokens}; lower max_tokens or raise kv_cache_tokens"
+                f"KV cache of {self.cache_tokens}; ask for less or raise kv_cache_tokens"
             )
         return max_tokens

@@ -45,7 +45,7 @@ class Runner:
         pages = self._fit_pages(config, weights.bytes)
         weights.load(on_load)
 
-        # Unless the user sized the cache, finished requests keep at most one context's memory.
+        # Unless the user sized the cache, it grows to keep at most one context of idle pages.
         idle_limit = pages if config.kv_cache_tokens else pages_for(self.max_len)
         self.pool = PagePool(pages, idle_limit if config.enable_prefix_caching else 0)
         self.cache = backend.cache(model.cache_shape, format, pages)

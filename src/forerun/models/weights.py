@@ -63,7 +63,10 @@ class Weights:
         self._unfilled: list[tuple[Matrix, int, _Stack, bool]] = []
 
     def vector(self, name: str, size: int) -> Floats:
-        return self._checkpoint.tensor(name, (size,)).read(0, size).astype(np.float32)
+        values = self._checkpoint.tensor(name, (size,)).read(0, size).astype(np.float32)
+        if not np.isfinite(values).all():
+            raise self._not_finite(name)
+        return values
 
     def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Matrix:
         """One matrix for several layers that take the same input."""
@@ -91,14 +94,14 @@ class Weights:
         for matrix, part, stack, mixed_types in self._unfilled:
             for start, stop in stack.slabs():
                 if not matrix.fill(part, start, stack.read(start, stop, mixed_types)):
-                    raise ModelError(
-                        f"{self._checkpoint.files.name}: {' or '.join(stack.tensors)} "
-                        "holds a NaN or an infinity"
-                    )
+                    raise self._not_finite(" or ".join(stack.tensors))
                 done += (stop - start) * stack.shape[1]
                 if on_progress:
                     on_progress(self.bytes * done // total, self.bytes)
         self._unfilled.clear()
+
+    def _not_finite(self, name: str) -> ModelError:
+        return ModelError(f"{self._checkpoint.files.name}: {name} holds a NaN or an infinity")
 
     def _stack(self, outputs: Mapping[str, int], inputs: int) -> _Stack:
         shapes = {f"{layer}.weight": (rows, inputs) for layer, rows in outputs.items()}

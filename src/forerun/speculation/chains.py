@@ -7,12 +7,12 @@ from forerun.speculation.tree import Node, Tree
 
 
 def plan_chains(
-    trees: Sequence[Tree], most_rows: int, model: ModelDrafter | None, most_passes: int
+    trees: Sequence[Tree], most_rows: int, model: ModelDrafter | None
 ) -> dict[Tree, list[Node]]:
     """Each tree's first guesses, a level at a time, as far as its limits go."""
     chains: dict[Tree, list[Node]] = {tree: [] for tree in trees}
     tips = {tree: tree.root for tree in (_caught_up(model, trees) if model else trees)}
-    for depth in range(most_passes if model else most_rows):
+    for depth in range(most_rows):
         tips = dict(
             [(tree, tip) for tree, tip in tips.items() if depth < tree.most_depth][:most_rows]
         )

@@ -1,7 +1,6 @@
 """When a draft model's passes are worth their time: catching up, another level, another try."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from forerun.speculation.cost import CostCurve, Load
 from forerun.speculation.draft_model import MOST_TRUNK, ModelDrafter
@@ -47,7 +46,12 @@ class Consultant:
         """Has the model extend the plan's likeliest nodes, a pass at a time, while that pays."""
         if not self._costs.measured:
             self._costs = target.scaled(self.model.relative_size)
-        ready = self._prepare(trees, plan, prices)
+        worthwhile = self._worthwhile(trees, plan, prices)
+        if not worthwhile:
+            self._retry(trees, plan, prices, target)
+            return plan
+        self._retry_seconds = min(self._retry_seconds, 0.0)
+        ready = self._catch_up(worthwhile)
         if not ready:
             return plan
         keys = sum(len(tree.reply.tokens) for tree in ready)
@@ -85,17 +89,11 @@ class Consultant:
         self._retry_seconds += _RETRY_SHARE * seconds
         self.reading_seconds = self.guessing_seconds = 0.0
 
-    def _prepare(self, trees: Sequence[Tree], plan: Plan, prices: Prices) -> dict[Tree, int]:
-        """The trees that the model is ready to guess for, each with its count of unread tokens."""
-        keys = sum(len(tree.reply.tokens) for tree in trees)
-        one_pass = self._costs.seconds(Load(len(trees), keys, keys))
-        pass_price = one_pass * prices.tokens_per_second / len(trees)
+    def _worthwhile(self, trees: Sequence[Tree], plan: Plan, prices: Prices) -> dict[Reply, Tree]:
+        """The replies that should repay the model's passes, and its reading of what it missed."""
+        pass_price = _pass_price(self._costs, trees, prices)
         if not _worth(self._agreement.rate, 0.0, plan.bar, pass_price):
-            if _worth(_HOPEFUL_AGREEMENT, 0.0, plan.bar, pass_price):
-                self._audition(trees)
             return {}
-        self._retry_seconds = 0.0
-
         worthwhile = {}
         for tree in trees:
             backlog = self.model.backlog(tree.reply)
@@ -106,17 +104,22 @@ class Consultant:
                     self._agreement.rate, _best_rate(tree.root), plan.bar, pass_price
                 )
                 steps = _expected_tokens(tree.reply) * (1 - self._agreement.rate * 0.9)
-                price = self._reading_cost(tree.reply, backlog) * prices.tokens_per_second
+                price = (
+                    self._costs.seconds(_reading(tree.reply, backlog, backlog))
+                    * prices.tokens_per_second
+                )
                 if each_step * steps <= price:
                     continue
             worthwhile[tree.reply] = tree
+        return worthwhile
 
+    def _catch_up(self, worthwhile: dict[Reply, Tree]) -> dict[Tree, int]:
+        """The trees that the model is ready to guess for, each with its count of unread tokens."""
         ready, budget = {}, self.model.chunk_tokens  # so that no step stalls the batch for long
         for reply in self.model.make_room(list(worthwhile)):
             backlog = self.model.backlog(reply) or 0
             if backlog > MOST_TRUNK and (count := min(backlog - 1, budget)):
-                with self._reading(reply, backlog, count):
-                    self.model.read(reply, count)
+                self._read(reply, backlog, count)
                 backlog, budget = backlog - count, budget - count
             if backlog <= MOST_TRUNK:
                 ready[worthwhile[reply]] = backlog
@@ -158,39 +161,50 @@ class Consultant:
         )
         return wanted, Load.of(slots)
 
-    def _audition(self, trees: Sequence[Tree]) -> None:
-        """Scores the model on a reply's latest tokens, once there is time saved up."""
+    def _retry(self, trees: Sequence[Tree], plan: Plan, prices: Prices, target: CostCurve) -> None:
+        """Once time is saved up, scores the model on a reply's latest tokens, and times it anew.
+
+        Its own measurements may be from a bad spell, so only its size can rule it out.
+        """
+        size = self.model.relative_size
+        if not _worth(_HOPEFUL_AGREEMENT, 0.0, plan.bar, size * _pass_price(target, trees, prices)):
+            return
         for reply in (tree.reply for tree in trees):
             backlog = self.model.backlog(reply) or 0
             if (
                 min(backlog - 1, len(reply.tokens) - reply.prompt_length) >= _AUDITION_TOKENS
-                and self._reading_cost(reply, backlog) <= self._retry_seconds
+                and size * target.seconds(_reading(reply, backlog, backlog)) <= self._retry_seconds
                 and self.model.make_room([reply])
             ):
-                self._retry_seconds -= self._reading_cost(reply, backlog)
-                results = []
+                self._costs = CostCurve()
+                self._agreement.doubt()
                 while backlog > 1:
                     # The short chunk goes first, so that the last one is the one to score.
                     count = (backlog - 2) % self.model.chunk_tokens + 1
                     scored = min(count, _AUDITION_TOKENS) if count == backlog - 1 else 0
-                    with self._reading(reply, backlog, count):
-                        results = self.model.read(reply, count, scored)
+                    for right in self._read(reply, backlog, count, scored):
+                        self._agreement.record(right)
                     backlog -= count
-                self._agreement.doubt()
-                for right in results:
-                    self._agreement.record(right)
+                self._retry_seconds -= self.reading_seconds
                 return
 
-    def _reading_cost(self, reply: Reply, backlog: int) -> float:
-        return self._costs.seconds(Load.of([(backlog, len(reply.tokens) - backlog)]))
-
-    @contextmanager
-    def _reading(self, reply: Reply, backlog: int, count: int) -> Iterator[None]:
+    def _read(self, reply: Reply, backlog: int, count: int, scored: int = 0) -> list[bool]:
         start = self._clock()
-        yield
+        results = self.model.read(reply, count, scored)
         seconds = self._clock() - start
         self.reading_seconds += seconds
-        self._costs.record(Load.of([(count, len(reply.tokens) - backlog)]), seconds)
+        self._costs.record(_reading(reply, backlog, count), seconds)
+        return results
+
+
+def _reading(reply: Reply, backlog: int, count: int) -> Load:
+    return Load.of([(count, len(reply.tokens) - backlog)])
+
+
+def _pass_price(costs: CostCurve, trees: Sequence[Tree], prices: Prices) -> float:
+    """Each tree's share of a pass with one row for each, in tokens."""
+    seconds = costs.seconds(Load.of((1, len(tree.reply.tokens)) for tree in trees))
+    return seconds * prices.tokens_per_second / len(trees)
 
 
 def _best_rate(node: Node) -> float:

@@ -100,6 +100,7 @@ class CostCurve:
         spread = self._covariance @ features
         variance = (features @ spread + noise) * (surprise if is_outlier else 1)
         self._mean = np.maximum(self._mean + spread * error / variance, 0)
+        self._mean[0] = max(self._mean[0], 1e-3 * size)  # others divide by a step's time
         self._covariance -= spread[:, None] * (spread / variance)
 
     def seconds(self, load: Load) -> float:
@@ -108,7 +109,8 @@ class CostCurve:
     def is_unsure(self, load: Load) -> bool:
         features = _features(load)
         return bool(
-            features @ self._covariance @ features > (_UNSURE * (features @ self._mean)) ** 2
+            features @ self._covariance @ features
+            > (max(_UNSURE, self._noise) * (features @ self._mean)) ** 2
         )
 
     def extra_seconds(self, load: Load, most_rows: int, context: float) -> Array:

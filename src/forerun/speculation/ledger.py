@@ -20,6 +20,11 @@ class Ledger:
         work, time = self._totals.get(sequences.bit_length(), (1.0, 1.0))
         return max(1.0, work / time)
 
+    def rest(self) -> None:
+        """A step went by with no speculation."""
+        if not self.is_open:
+            self._credit += _RETRY_SHARE
+
     def record(self, sequences: int, plain_seconds: float, kept: int, spent_seconds: float) -> None:
         """`kept` drafts cost `spent_seconds` on top of a plain step's time."""
         gained, spent = kept / sequences, max(spent_seconds / plain_seconds, 0.0)

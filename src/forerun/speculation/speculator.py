@@ -36,8 +36,8 @@ class Speculator:
         self.runners = [model.runner] if model else []
         self.clock = clock
         self._ceiling = config.num_speculative_tokens or _DEFAULT_CEILING
-        self._most_passes = config.num_model_steps or self._ceiling
-        self._consultant = Consultant(model, self._most_passes, clock) if model else None
+        most_passes = config.num_model_steps or self._ceiling
+        self._consultant = Consultant(model, most_passes, clock) if model else None
         self._costs = CostCurve()
         self._ledger = Ledger()
         # Sampling keeps fewer guesses than greedy decoding, so each is calibrated apart.
@@ -59,7 +59,7 @@ class Speculator:
         if self.config.adaptive:
             chosen = self._plan(trees, replies, load, most_rows)
         else:
-            chosen = plan_chains(trees, most_rows, self.model, self._most_passes)
+            chosen = plan_chains(trees, most_rows, self.model)
         drafts = {tree.reply: tree.draft(nodes) for tree, nodes in chosen.items() if nodes}
         self._proposing_seconds = self.clock() - start
         return drafts
@@ -69,6 +69,9 @@ class Speculator:
     ) -> None:
         """Hears what came of each decode, and what the whole step carried and took."""
         if not (self.drafters or self.model):
+            return
+        if not self._trees and load.rows == len(checked):
+            self._ledger.rest()  # and does no other work, so that a pause costs nothing
             return
         start = self.clock()
         for one in checked:
@@ -81,11 +84,13 @@ class Speculator:
         if self._consultant:
             spent -= self._consultant.reading_seconds  # an investment that later steps repay
             self._consultant.end_step(seconds)
-        if checked:
-            spent += self._costs.seconds(load) - self._costs.seconds(self._plain_load)
-            kept = sum(len(one.drawn) - 1 for one in checked)
-            plain = self._costs.seconds(_decodes([one.reply for one in checked]))
-            self._ledger.record(len(checked), plain, kept, spent)
+        if not self._trees:
+            self._ledger.rest()
+            return
+        spent += self._costs.seconds(load) - self._costs.seconds(self._plain_load)
+        kept = sum(len(one.drawn) - 1 for one in checked)
+        plain = self._costs.seconds(_decodes([one.reply for one in checked]))
+        self._ledger.record(len(checked), plain, kept, spent)
 
     def forget(self, reply: Reply) -> None:
         self._trees.pop(reply, None)
