@@ -30,6 +30,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -DFORERUN_AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
   add_kernels(avx512 -DFORERUN_AVX512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
               -mavx512vnni)
+  # GCC 12 warns about the undefined vectors in its own intrinsics.
+  target_compile_options(kernels_avx512 PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION forerun/backends/cpu)

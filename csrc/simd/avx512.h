@@ -11,10 +11,7 @@ constexpr int kAttentionTileRows = 8;
 FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
 }
-// The unmasked intrinsic makes GCC 12 warn about its own header.
-FORERUN_INLINE Floats widen(Halves value) {
-  return Floats(_mm512_maskz_cvtph_ps(0xffff, __m256i(value)));
-}
+FORERUN_INLINE Floats widen(Halves value) { return Floats(_mm512_cvtph_ps(__m256i(value))); }
 FORERUN_INLINE Halves narrow(Floats value) {
   const float* lanes = reinterpret_cast<const float*>(&value);
   const __m128i halves[] = {_mm256_cvtps_ph(load<__m256>(lanes), _MM_FROUND_TO_NEAREST_INT),
