@@ -21,6 +21,7 @@ from probe import Probe
 PREFILL_TOKENS = 512
 STEP_ROWS = (1, 4, 8, 16)
 STEPS_PER_ROUND = 8
+LONG_CONTEXT = 8000
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:
@@ -120,6 +121,19 @@ def time_steps(probe: Probe, depth: int, rounds: int) -> None:
         print(f"| {rows} | {spread(times[rows], 1)} | {spread(ratios(times[rows], times[1]))} |")
 
 
+def time_attention(probe: Probe, rounds: int) -> None:
+    times: dict[int, list[float]] = {1: [], 8: []}
+    for _ in range(rounds * 3):
+        for rows, own in times.items():
+            probe.take_profile()
+            probe.step_seconds(rows, LONG_CONTEXT)
+            own.append(1e3 * probe.take_profile()["attention"])
+    print(f"\n| Rows at depth {LONG_CONTEXT} | Attention, ms | GB/s |\n| --- | --- | --- |")
+    for rows, own in times.items():
+        rate = LONG_CONTEXT * probe.kv_bytes_per_token / statistics.median(own) / 1e6
+        print(f"| {rows} | {spread(own, 1)} | {rate:.1f} |")
+
+
 def main() -> None:
     parser = comparison_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -135,6 +149,7 @@ def main() -> None:
         if not args.steps_only:
             compare(probe, Peer(args.peer, args.size, FORMATS[quantization], args.threads), args)
         time_steps(probe, args.depth, args.rounds)
+        time_attention(probe, args.rounds)
         del probe  # before the next one loads
 
 

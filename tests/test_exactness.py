@@ -167,8 +167,8 @@ def test_a_real_model(quantization):
     prompts = [{"messages": [{"role": "user", "content": ask}]} for ask in asks]
     params = [SamplingParams(temperature=t, seed=3, max_tokens=40, logprobs=2) for t in (0, 0.6)]
     expected = solo(plain_llm(SMOLLM, quantization=quantization), prompts, params)
-    results = LLM(SMOLLM, quantization=quantization, max_num_batched_tokens=24).generate(
-        prompts, params
-    )
+    llm = LLM(SMOLLM, quantization=quantization, max_num_batched_tokens=24)
+    simulate_time(llm)
+    results = llm.generate(prompts, params)
     assert essence(results) == essence(expected)
     assert results[0].metrics.accepted > 0

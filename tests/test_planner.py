@@ -228,3 +228,16 @@ def test_a_pause_ends_even_when_bookkeeping_is_slow_beside_the_model(tiny, repli
 
     engine_of(llm).speculator.clock = ticking
     assert solo(llm, [prompt(1), prompt(2), prompt(3)], PARAMS)[2].metrics.tokens_per_step > 3
+
+
+def test_a_batch_is_not_slowed_when_only_some_replies_gain(tiny, replies):
+    oracle = Oracle(
+        replies,
+        lambda reply, at: reply.prompt_length % 2 and random.Random(at).random() < 0.7,
+        lambda reply: 0.7 if reply.prompt_length % 2 else 0.1,
+    )
+    prompts = [prompt(length) for length in range(1, 17)]
+    params = SamplingParams(seed=1, max_tokens=96, ignore_eos=True)
+    llm, clock = with_oracle(tiny, oracle, row=0.2)
+    llm.generate(prompts, params)
+    assert clock.now < (1 + 0.2 * (sum(range(17)) - 1) + 95 * (1 + 0.2 * 15)) / 0.97

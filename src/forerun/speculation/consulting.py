@@ -8,7 +8,7 @@ from forerun.speculation.drafter import Path, Reply
 from forerun.speculation.planner import Plan, Prices, plan_by_price
 from forerun.speculation.tree import Node, Tree
 
-_RETRY_SHARE = 0.01  # of all time, for trying a model that has stopped paying
+_RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
 _AUDITION_TOKENS = 16
 _HOPEFUL_AGREEMENT = 0.85
 _SECOND_GUESS = 0.3  # of the first guess's misses, which the second catches
@@ -20,7 +20,7 @@ class Agreement:
     """How often the model's first guess is right, lately."""
 
     def __init__(self) -> None:
-        self.rate, self._weight = 0.6, 3.0
+        self.rate, self._weight = 0.6, 2.0
 
     def record(self, right: bool) -> None:
         self._weight = min(self._weight + 1, 60)
@@ -35,7 +35,6 @@ class Consultant:
     def __init__(self, model: ModelDrafter, most_passes: int, clock: Callable[[], float]) -> None:
         self.model = model
         self.reading_seconds = 0.0  # in this step, catching up
-        self.guessing_seconds = 0.0
         self._most_passes = most_passes
         self._clock = clock
         self._costs = CostCurve()
@@ -67,7 +66,6 @@ class Consultant:
             start = self._clock()
             guesses = self.model.guess({tree.reply: paths for tree, paths in wanted.items()})
             seconds = self._clock() - start
-            self.guessing_seconds += seconds
             if len(guesses) == len(wanted):
                 self._costs.record(load, seconds)
             for tree, paths in wanted.items():
@@ -87,7 +85,7 @@ class Consultant:
 
     def end_step(self, seconds: float) -> None:
         self._retry_seconds += _RETRY_SHARE * seconds
-        self.reading_seconds = self.guessing_seconds = 0.0
+        self.reading_seconds = 0.0
 
     def _worthwhile(self, trees: Sequence[Tree], plan: Plan, prices: Prices) -> dict[Reply, Tree]:
         """The replies that should repay the model's passes, and its reading of what it missed."""
@@ -108,7 +106,8 @@ class Consultant:
                     self._costs.seconds(_reading(tree.reply, backlog, backlog))
                     * prices.tokens_per_second
                 )
-                if each_step * steps <= price:
+                # A batch changes as replies come and go, so there the reading must pay twice over.
+                if each_step * steps <= price * min(len(trees), 2):
                     continue
             worthwhile[tree.reply] = tree
         return worthwhile

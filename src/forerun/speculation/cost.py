@@ -113,7 +113,7 @@ class CostCurve:
             > (max(_UNSURE, self._noise) * (features @ self._mean)) ** 2
         )
 
-    def extra_seconds(self, load: Load, most_rows: int, context: float) -> Array:
+    def extra_seconds(self, load: Load, most_rows: int, context: float, hope: float = 1) -> Array:
         """A hopeful cost of adding 0 to `most_rows` rows that each see `context` keys."""
         totals = _row_features(load.rows, most_rows)
         features = totals - totals[0]
@@ -122,7 +122,7 @@ class CostCurve:
         deviation = np.sqrt(
             np.maximum(np.einsum("ij,ij->i", features @ self._covariance, features), 0)
         )
-        hopeful = np.maximum(mean - _OPTIMISM * deviation, mean / 2)
+        hopeful = np.maximum(mean - hope * _OPTIMISM * deviation, mean / 2)
         return np.maximum.accumulate(hopeful) * (self._unit or 1.0)
 
     def _reopen(self, error: float, rows: int) -> None:

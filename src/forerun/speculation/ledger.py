@@ -1,7 +1,7 @@
 """What speculation has really gained over plain decoding. It pauses when that turns to a loss."""
 
-_RETRY_SHARE = 0.01  # of plain decoding's time, which may be lost on trying again
-_OPENING_STEPS = 4  # of credit at the start
+_RETRY_SHARE = 0.005  # of plain decoding's time, which may be lost on trying again
+_OPENING_STEPS = 1.5  # of credit at the start
 _MOST_STEPS = 8  # of credit, so that old gains cannot hide new losses for long
 _FADE = 0.95
 
@@ -25,10 +25,12 @@ class Ledger:
         if not self.is_open:
             self._credit += _RETRY_SHARE
 
-    def record(self, sequences: int, plain_seconds: float, kept: int, spent_seconds: float) -> None:
-        """`kept` drafts cost `spent_seconds` on top of a plain step's time."""
-        gained, spent = kept / sequences, max(spent_seconds / plain_seconds, 0.0)
-        # One step that the system held up must not buy a long pause.
-        self._credit = max(min(self._credit + gained - spent + _RETRY_SHARE, _MOST_STEPS), -0.5)
+    def record(self, sequences: int, gained: float, spent: float) -> None:
+        """What a step's drafts saved and what they cost, both in plain steps."""
+        # One step that the system held up, or that indexed a long prompt, must not buy a pause.
+        spent = min(max(spent, 0.0), gained + 0.75)
+        # The more replies a step has, the less of its result is luck, and the sooner it decides.
+        profit = (gained - spent) * sequences**0.5
+        self._credit = min(self._credit + profit + _RETRY_SHARE, _MOST_STEPS)
         work, time = self._totals.get(sequences.bit_length(), (4.0, 4.0))
         self._totals[sequences.bit_length()] = (work * _FADE + 1 + gained, time * _FADE + 1 + spent)

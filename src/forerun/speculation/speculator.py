@@ -89,8 +89,9 @@ class Speculator:
             return
         spent += self._costs.seconds(load) - self._costs.seconds(self._plain_load)
         kept = sum(len(one.drawn) - 1 for one in checked)
-        plain = self._costs.seconds(_decodes([one.reply for one in checked]))
-        self._ledger.record(len(checked), plain, kept, spent)
+        plain = _decodes([one.reply for one in checked])
+        saved, step = kept * self._token_seconds(plain), self._costs.seconds(plain)
+        self._ledger.record(len(checked), saved / step, spent / step)
 
     def forget(self, reply: Reply) -> None:
         self._trees.pop(reply, None)
@@ -114,13 +115,27 @@ class Speculator:
         if self._costs.is_unsure(plain):
             return {}
         context = sum(len(tree.reply.tokens) for tree in trees) / len(trees)
-        rate = self._ledger.speedup(len(replies)) * len(replies) / self._costs.seconds(plain)
-        prices = Prices(self._costs.extra_seconds(load, most_rows, context), rate)
+        rate = self._ledger.speedup(len(replies)) / self._token_seconds(plain)
+        # A large batch has too little to gain from a cheaper row to go hoping for one.
+        extra = self._costs.extra_seconds(load, most_rows, context, hope=1 / len(replies))
+        prices = Prices(extra, rate)
         plan = plan_by_price(trees, prices)
         # A prompt in this step is waiting for its first token, which a draft model must not delay.
         if self._consultant and load.rows == len(replies):
             plan = self._consultant.improve(trees, plan, prices, self._costs)
         return plan.nodes
+
+    def _token_seconds(self, plain: Load) -> float:
+        """The time that one kept draft saves.
+
+        A batch runs until its slowest reply ends. So a kept draft surely saves its own row, but its
+        share of the fixed cost only if the slowest gains too, which counts here for a half.
+        """
+        whole, count = self._costs.seconds(plain), plain.rows
+        if count == 1:
+            return whole
+        fewer = Load(count - 1, *(total * (count - 1) // count for total in plain[1:]))
+        return min(whole / count, (whole / count + whole - self._costs.seconds(fewer)) / 2)
 
     def _learn(self, tree: Tree, checked: Checked, logits: Logits) -> None:
         for drafter in self.drafters:
