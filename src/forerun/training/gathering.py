@@ -90,7 +90,6 @@ class Gatherer:
         samples = self._converse(self._conversations(author, prompts, count), stop)
         for sample in itertools.chain(samples, [None]):
             if sample:
-                author.hear(sample.tokens[sample.reply :].tolist())
                 if size + waiting_bytes + sample.states.nbytes > most_bytes:
                     if not size + waiting_bytes:
                         raise TrainingError("not one reply fits; raise --max-data-gb")

@@ -75,7 +75,7 @@ def converse(
                     if len(one.generated) > 1:
                         yield one.sample()
                 elif delta.result:
-                    one.written = len(one.turn.prompt)
+                    one.written = min(one.written, len(one.turn.prompt))
                     one.turn, one.generated = one.conversation.send(one.generated), []
                     begin(delta.prompt_index, one)
         yield from (one.sample() for one in running.values() if len(one.generated) > 1)

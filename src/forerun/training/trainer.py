@@ -18,7 +18,7 @@ from forerun.training.replies import Sample
 from forerun.training.shards import Shard
 
 _DEPTH, _GOING_ON = 3, (0.25, 0.6)
-_STATE_WEIGHT = 15.0  # beside the cross-entropy
+_STATE_WEIGHT = 22.0  # beside the cross-entropy
 _RATE = 0.19  # over the square root of the width
 _WARM_UP_STEPS = 10
 _FALLING_SHARE = 0.7  # of the time, in which the rate goes to zero
