@@ -177,7 +177,7 @@ def test_the_gradient_is_that_of_the_loss(model, tmp_path):
 
     scorer = network.scorer(slice(None)).T
     loss = functional.cross_entropy(guessed.requires_grad_() @ scorer, (true @ scorer).softmax(1))
-    (loss + 15 * functional.mse_loss(guessed, true)).backward()
+    (loss + trainer._STATE_WEIGHT * functional.mse_loss(guessed, true)).backward()
     torch.testing.assert_close(found, guessed.grad)
 
 
@@ -300,6 +300,9 @@ def test_a_folder_that_holds_something_else_is_left_alone(train, model, tmp_path
     shutil.rmtree(head)
     head.write_text("a file")
     refused("is a file")
+    head.unlink()
+    head.symlink_to(tmp_path / "gone")
+    refused("is a link to nothing")
     head.unlink()
 
     assert train().status == 0

@@ -36,6 +36,8 @@ class Folder:
 
     def stored_config(self) -> dict[str, Any] | None:
         """None if there is nothing here yet. Refuses a folder that holds anything but a head."""
+        if self.path.is_symlink() and not self.path.exists():
+            raise TrainingError(f"{self.path} is a link to nothing; give a new folder as --output")
         if not self.path.exists():
             return None
         if not self.path.is_dir():
