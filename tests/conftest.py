@@ -15,22 +15,31 @@ from forerun.cli import app
 from forerun.driver import Driver
 
 os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on the other's core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 VECTOR_SETS = ["avx2", "avx512bw", "avx512"] if platform.machine() == "x86_64" else ["neon"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-emulation", action="store_true", help="skip sets that are not native")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter takes a third of the time, so a worker must start on it at once."""
-    items.sort(key=lambda item: item.path.name != "test_cuda.py")
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    slowest = "test_cuda.py", "test_ray.py", "test_train_head.py"
+    items.sort(key=lambda item: item.path.name not in slowest)
 
 
 @pytest.fixture(scope="session", params=["portable", *VECTOR_SETS])
 def kernels(request, tmp_path_factory):
     native = {each.name: each for each in _native.supported_kernels()}
     isa, own = request.param, tmp_path_factory.getbasetemp()
+    if isa not in native and request.config.getoption("--no-emulation"):
+        pytest.skip(f"this machine lacks {isa}")
     of_this_run = own.parent if hasattr(request.config, "workerinput") else own
     return native.get(isa) or emulated_kernels(isa, of_this_run)
 

@@ -24,11 +24,17 @@ from forerun.batch import SlotTable
 from forerun.conformance import suite
 from forerun.conformance.checking import chunk, noise, rowwise
 from harness import assert_idle, engine_of, essence, plain_llm, prompt, script, simulate_time, tree
+from quick_interpreter import hasten
 from tiny_heads import TAPS, Eagle3Reference, load_target
 from tiny_models import write_tiny_llama
 
 ROOT = Path(__file__).parent.parent
 CHECKS = suite.checks_of("cuda")
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    hasten(monkeypatch)
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from huggingface_hub import hf_hub_download
 
 from forerun import LLM, ModelError, SamplingParams
+from forerun.backends.cpu import _native
 from forerun.models import stack
 from forerun.models.opening import open_checkpoint
 from forerun.text import Tokenizer
@@ -99,12 +100,14 @@ def test_parts_alignment_and_a_name_with_no_suffix(tiny, tmp_path):
     ("kind", "most_bits"), [(Type.Q8_0, 8.5), (Type.Q4_0, 4.5), (Type.Q4_K, 5.0)]
 )
 def test_block_types_stay_small_and_close(tmp_path, caplog, monkeypatch, family, kind, most_bits):
-    # Each instruction set rounds inputs in its own way, which test_gguf_blocks.py bounds.
-    monkeypatch.setenv("FORERUN_ISA", "portable")
     experts = {"moe_intermediate_size": 256, "num_experts_per_tok": 8} if "moe" in family else {}
     model = convert(write_tiny(family, tmp_path, **WIDE, **experts)).quantize(kind)
     path, twin = model.write(tmp_path / "m.gguf"), model.dequantized().write(tmp_path / "f.gguf")
-    assert np.abs(logprobs(path) - logprobs(twin)).mean() < 0.04
+    for kernels in _native.supported_kernels():
+        monkeypatch.setenv("FORERUN_ISA", kernels.name)
+        # Sets that sum bytes in 16 bits have to round their inputs more coarsely.
+        bound = {"portable": 0.04, "avx2": 0.08, "avx512bw": 0.08}.get(kernels.name, 0.06)
+        assert np.abs(logprobs(path) - logprobs(twin)).mean() < bound, kernels.name
     small, full = (engine_of(plain_llm(each)).runner.weight_bytes for each in (path, twin))
     assert small < 1.05 * full * most_bits / 32
     assert open_checkpoint(str(path)).least_bits <= 1.01 * 32 * small / full
