@@ -13,7 +13,7 @@ from forerun.engine.choice import Choice
 from forerun.errors import ModelError
 from forerun.sampling.grammar import Grammars
 from forerun.server import limits
-from forerun.server.service import MOST_UNREAD
+from forerun.server.streams import MOST_UNREAD
 from forerun.text import Tokenizer
 from live_server import CHAT, COMPLETIONS, HELLO, RESPONSES, SHORT, held, serve, wait_until
 from tiny_models import write_tiny_llama

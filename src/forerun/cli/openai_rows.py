@@ -8,7 +8,7 @@ from forerun.cli.tasks import Task
 from forerun.config.checks import brief
 from forerun.engine.request import Intake
 from forerun.errors import ForerunError
-from forerun.outputs import Delta, RequestOutput
+from forerun.outputs import Delta
 from forerun.server import body
 from forerun.server.endpoints import ENDPOINTS
 from forerun.server.errors import ApiError
@@ -27,7 +27,6 @@ class OpenAiTask(Task):
     def __init__(self, row: Mapping[str, Any], intake: Intake, model: str, has_flags: bool) -> None:
         self._custom_id = row.get("custom_id")
         self._gathered = Gathered()
-        self._results: dict[int, RequestOutput] = {}
         self._refusal: ApiError | None = None
         try:
             if has_flags:
@@ -41,8 +40,6 @@ class OpenAiTask(Task):
             self._refuse(error)
 
     def hear(self, delta: Delta) -> None:
-        if delta.result:
-            self._results[delta.prompt_index] = delta.result
         self._gathered.add(delta)
 
     def fail(self, error: ForerunError) -> None:
@@ -52,7 +49,7 @@ class OpenAiTask(Task):
         if refusal := self._refusal:
             response = {"status_code": refusal.status, "request_id": "", "body": refusal.body()}
         else:
-            usage = Usage.of(self.requests, self._results)
+            usage = Usage.of(self.requests, self._gathered.results)
             whole = self._reply.whole(self._gathered.choices(), usage)
             response = {"status_code": 200, "request_id": self._reply.id, "body": whole}
         return {

@@ -37,6 +37,11 @@ class Job:
             None if params.prompt_logprobs is None else [None]
         )
         self.choices = [Choice(self, index, tokenizer) for index in range(params.n)]
+        for delta in request.earlier:
+            self.choices[delta.index].restore(delta)
+            self.prompt_logprobs = delta.prompt_logprobs
+            self.metrics.generated_tokens += len(delta.token_ids)
+            self.metrics.steps += len(delta.token_ids)
 
     @property
     def first_unscored(self) -> int | None:
@@ -144,18 +149,8 @@ class Choice:
             raise
 
     def commit(self, draft: Draft, walk: Walk, logits: Logits, first_row: int, now: float) -> Delta:
-        """Takes the walk's tokens one at a time, so that a stop rule sees what it would alone."""
-        texts, is_first = [], not self.generated
-        for token in walk.tokens:
-            texts.append(self._take(token))
-            if self.finish_reason or len(self.tokens) == self.length_limit:
-                break
-        if len(self.tokens) == self.length_limit:
-            self.finish_reason = self.finish_reason or "length"
-        if self.finish_reason and texts:
-            texts[-1] += self._text.finish()
-        self._pieces += texts
-
+        is_first = not self.generated
+        texts = self._extend(walk.tokens)
         taken, kept_rows = walk.tokens[: len(texts)], walk.rows[1 : len(texts) + 1]
         self.job.count_step(draft, kept_rows, len(taken), now)
         drafters: list[str | None] = [draft.drafters[row] for row in kept_rows]
@@ -172,6 +167,12 @@ class Choice:
             prompt_logprobs=self.job.prompt_logprobs if is_first else None,
         )
 
+    def restore(self, earlier: Delta) -> None:
+        """Takes what another engine gave. The scheduler then sees a choice that was preempted."""
+        self._extend(earlier.token_ids)
+        if self._logprobs is not None:
+            self._logprobs += earlier.logprobs or ()
+
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None
         return CompletionOutput(
@@ -182,6 +183,20 @@ class Choice:
             self.finish_reason,
             self._stop_reason,
         )
+
+    def _extend(self, tokens: Sequence[int]) -> list[str]:
+        """One token at a time, so that a stop rule sees what it would alone. Gives their texts."""
+        texts = []
+        for token in tokens:
+            texts.append(self._take(token))
+            if self.finish_reason or len(self.tokens) == self.length_limit:
+                break
+        if len(self.tokens) == self.length_limit:
+            self.finish_reason = self.finish_reason or "length"
+        if self.finish_reason and texts:
+            texts[-1] += self._text.finish()
+        self._pieces += texts
+        return texts
 
     def _take(self, token: int) -> str:
         self.tokens.append(token)

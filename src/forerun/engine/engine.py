@@ -68,7 +68,8 @@ class Engine:
     def add(self, id: int, request: Request) -> None:
         """`id` comes back as the `prompt_index` of the request's deltas."""
         job = self._jobs[id] = Job(id, request, self._tokenizer, self.speculator.clock())
-        self.scheduler.waiting.append(job.choices[0])  # the others fork from it
+        starting = job.choices if request.earlier else job.choices[:1]  # the others fork from it
+        self.scheduler.waiting.extend(choice for choice in starting if not choice.finish_reason)
 
     def abort(self, id: int) -> None:
         if job := self._jobs.pop(id, None):
@@ -116,7 +117,7 @@ class Engine:
             if not choice.job.started:
                 choice.job.started = True
                 choice.job.metrics.queue_time = now - choice.job.submitted
-                choice.job.metrics.cached_tokens = choice.table.cached
+                choice.job.metrics.cached_tokens = min(choice.table.cached, choice.prompt_length)
 
     def _propose(self, chunks: Sequence[Chunk]) -> list[Draft]:
         """A draft for each chunk, cut to the pages that are left. A prompt's is empty."""

@@ -12,6 +12,7 @@ import numpy as np
 from forerun.config import SamplingParams
 from forerun.config.checks import brief
 from forerun.errors import OptionError, PromptError
+from forerun.outputs import Delta
 from forerun.sampling.grammar import Constraint, Grammars
 from forerun.text import Tokenizer
 
@@ -20,7 +21,7 @@ Prompt = str | Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """With the output so far, this is enough to rebuild a request anywhere."""
+    """With `earlier`, this is enough to continue a request on any engine like its first."""
 
     prompt_ids: tuple[int, ...]
     params: SamplingParams  # with nothing unset
@@ -28,6 +29,7 @@ class Request:
     prediction_ids: tuple[int, ...]
     markers: frozenset[int]  # special tokens that the reply's text spells out
     constraint: Constraint | None = field(compare=False)  # `params.structured_outputs`, compiled
+    earlier: Sequence[Delta] = ()  # all that each choice has been given, as one delta
 
 
 @dataclass(frozen=True, slots=True)

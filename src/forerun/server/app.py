@@ -24,7 +24,7 @@ from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, LogRequests, RequireKey
 from forerun.server.options import Addressed
 from forerun.server.reply import Reply
-from forerun.server.service import QueueFull, Service
+from forerun.server.streams import Dispatcher, QueueFull
 from forerun.server.wire import Json
 
 A = TypeVar("A", bound=Addressed)
@@ -33,7 +33,7 @@ _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 
 def create_app(
-    service: Service,
+    dispatcher: Dispatcher,
     intake: Intake,
     model: str,
     api_key: str | None = None,
@@ -48,7 +48,7 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    routes = _Routes(app, service, intake, model)
+    routes = _Routes(app, dispatcher, intake, model)
     for path, endpoint in ENDPOINTS.items():
         routes.generating(path, endpoint)
     routes.computing("/tokenize", tokens.TokenizeRequest, tokens.tokenize)
@@ -80,10 +80,10 @@ def create_app(
 class _Routes:
     """Bodies are read here and not by FastAPI, which would parse them on the event loop."""
 
-    def __init__(self, app: FastAPI, service: Service, intake: Intake, model: str) -> None:
-        self.metrics = Metrics(service)
+    def __init__(self, app: FastAPI, dispatcher: Dispatcher, intake: Intake, model: str) -> None:
+        self.metrics = Metrics(dispatcher)
         self._app = app
-        self._service = service
+        self._dispatcher = dispatcher
         self._intake = intake
         self._model = model
         self._validator = Validator()
@@ -102,9 +102,9 @@ class _Routes:
 
         async def generate(request: Request) -> Response:
             self._check_alive()
-            self._service.check_room()
+            self._dispatcher.check_room()
             data = await body.read(request)
-            return Exchange(lambda: reply_to(data), self._service, self.metrics)
+            return Exchange(lambda: reply_to(data), self._dispatcher, self.metrics)
 
         self._post(path, endpoint.schema, generate)
 
@@ -155,7 +155,7 @@ class _Routes:
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def _check_alive(self) -> None:
-        if not self._service.alive:
+        if not self._dispatcher.alive:
             raise ApiError("the engine has stopped", status=503)
 
 

@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from forerun.errors import ForerunError
-from forerun.server.service import QueueFull
+from forerun.server.streams import QueueFull
 from forerun.server.wire import Json, encode
 
 _LONGEST_MESSAGE = 1000

@@ -8,13 +8,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
-from forerun.outputs import Delta, RequestOutput
+from forerun.outputs import Delta
 from forerun.server.errors import json_response
 from forerun.server.gathering import Gathered
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, note
 from forerun.server.reply import Reply
-from forerun.server.service import Service, Stream
+from forerun.server.streams import Dispatcher, Stream
 from forerun.server.usage import Usage
 
 _STREAM_HEADERS = [
@@ -28,12 +28,13 @@ class Exchange(Response):
     """`prepare` tokenizes and compiles, so it runs in a thread. What it raises is answered as an
     error, since nothing has been sent by then."""
 
-    def __init__(self, prepare: Callable[[], Reply], service: Service, metrics: Metrics) -> None:
+    def __init__(
+        self, prepare: Callable[[], Reply], dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
         super().__init__()
         self._prepare = prepare
-        self._service = service
+        self._dispatcher = dispatcher
         self._metrics = metrics
-        self._results: dict[int, RequestOutput] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
@@ -53,7 +54,8 @@ class Exchange(Response):
     async def _answer(self) -> None:
         reply = await run_in_threadpool(self._prepare)
         note(self._scope, id=reply.id)
-        with self._service.submit(reply.requests) as stream:
+        self._gathered = Gathered(results_alone=reply.is_streamed)
+        with self._dispatcher.submit(reply.requests) as stream:
             await (self._stream if reply.is_streamed else self._gather)(reply, stream)
 
     async def _stream(self, reply: Reply, stream: Stream) -> None:
@@ -62,7 +64,7 @@ class Exchange(Response):
         await self._write(reply.begin())
         try:
             async for deltas in stream:
-                self._keep_results(deltas)
+                self._hear(deltas)
                 if reply.is_slow:
                     await self._write(await run_in_threadpool(_events, reply, deltas))
                 else:
@@ -76,18 +78,15 @@ class Exchange(Response):
         await self._send({"type": "http.response.body", "body": ending.encode()})
 
     async def _gather(self, reply: Reply, stream: Stream) -> None:
-        gathered = Gathered()
         try:
             async for deltas in stream:
-                self._keep_results(deltas)
-                for delta in deltas:
-                    gathered.add(delta)
+                self._hear(deltas)
         except ForerunError as error:
             raise reply.explain(error) from None
         usage = await self._usage(reply)
         headers = {"x-request-id": reply.id}
         response = await run_in_threadpool(
-            lambda: json_response(reply.whole(gathered.choices(), usage), headers=headers)
+            lambda: json_response(reply.whole(self._gathered.choices(), usage), headers=headers)
         )
         await response(self._scope, self._receive, self._send)
 
@@ -96,18 +95,19 @@ class Exchange(Response):
             body = events.encode()
             await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
-    def _keep_results(self, deltas: Iterable[Delta]) -> None:
+    def _hear(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
+            self._gathered.add(delta)
             if delta.result:
-                self._results[delta.prompt_index] = delta.result
                 self._metrics.count_result(delta.result)
 
     async def _usage(self, reply: Reply) -> Usage:
+        results = self._gathered.results
         if reply.requests[0].prediction_ids:  # matching it with the reply takes a while
-            usage = await run_in_threadpool(Usage.of, reply.requests, self._results)
+            usage = await run_in_threadpool(Usage.of, reply.requests, results)
         else:
-            usage = Usage.of(reply.requests, self._results)
-        metrics = [result.metrics for result in self._results.values()]
+            usage = Usage.of(reply.requests, results)
+        metrics = [result.metrics for result in results.values()]
         note(
             self._scope,
             prompt=usage.prompt,

@@ -7,15 +7,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from forerun.outputs import RequestOutput
-from forerun.server.service import Service
+from forerun.server.streams import Dispatcher
 
 _SECONDS = [step * scale / 1000 for scale in (1, 10, 100, 1000, 10**4, 10**5) for step in (1, 2, 5)]
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, dispatcher: Dispatcher) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineGauges(service))
+        registry.register(_EngineGauges(dispatcher))
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -60,11 +60,12 @@ class Metrics:
 class _EngineGauges(Collector):
     """Read when they are scraped, so that a step pays nothing for them."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
     def collect(self) -> Iterator[Metric]:
-        now = self._service.gauges()
+        now = self._dispatcher.gauges()
+        yield GaugeMetricFamily("forerun_engines", "Engines that take requests.", now.engines)
         yield GaugeMetricFamily("forerun_running", "Choices in the batch.", now.running)
         yield GaugeMetricFamily("forerun_waiting", "Choices in the queue.", now.waiting)
         yield GaugeMetricFamily("forerun_pages", "Pages in the KV cache.", now.pages_total)

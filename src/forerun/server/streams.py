@@ -1,0 +1,143 @@
+"""Requests as an event loop sees them, wherever their engine runs."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from forerun.engine.engine import Failure
+from forerun.engine.request import Request
+from forerun.errors import ForerunError
+from forerun.outputs import Delta
+
+MOST_UNREAD = 512  # deltas of one stream, beyond which its requests are paused
+
+
+class QueueFull(Exception):
+    pass
+
+
+class Gauges(NamedTuple):
+    running: int
+    waiting: int
+    pages_total: int
+    pages_held: int
+    pages_cached: int
+    steps: int
+    generated: int
+    engines: int = 1
+
+
+class Stream:
+    """The deltas of requests that were submitted together. It belongs to the event loop."""
+
+    def __init__(self, dispatcher: "Dispatcher", ids: range, choices: int) -> None:
+        self.ids = ids
+        self.choices = choices
+        self._dispatcher = dispatcher
+        self._unfinished = len(ids)
+        self._unread: list[Delta] = []
+        self._error: ForerunError | None = None
+        self._arrived = asyncio.Event()
+        self._paused = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        """All that arrived since the last read."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            if not self._unfinished:
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        if self._paused:
+            self._paused = False
+            self._dispatcher.resume(self.ids)
+        deltas, self._unread = self._unread, []
+        return deltas
+
+    def close(self) -> None:
+        """Aborts whatever is unfinished."""
+        if self._unfinished:
+            self._dispatcher.abort(self.ids)
+        self._unfinished, self._unread = 0, []
+        self._dispatcher.release(self)
+        self._arrived.set()
+
+    def receive(self, event: Delta | Failure) -> None:
+        if isinstance(event, Failure):
+            self._error = event.error
+        else:
+            # The delta is this stream's alone, and a copy would cost more than all else here.
+            object.__setattr__(event, "prompt_index", event.prompt_index - self.ids.start)
+            self._unread.append(event)
+            self._unfinished -= event.result is not None
+            if len(self._unread) > MOST_UNREAD and not self._paused:
+                self._paused = True
+                self._dispatcher.pause(self.ids)
+        self._arrived.set()
+
+
+class Dispatcher(ABC):
+    """Each choice takes one of `capacity` places until its stream closes."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._streams: dict[int, Stream] = {}
+        self._open_choices = 0
+        self._next_id = 0
+
+    @property
+    @abstractmethod
+    def alive(self) -> bool: ...
+
+    @abstractmethod
+    def add(self, id: int, request: Request) -> None:
+        """What comes of it goes to `deliver`, with `id` as its `prompt_index`."""
+
+    @abstractmethod
+    def abort(self, ids: range) -> None: ...
+
+    @abstractmethod
+    def pause(self, ids: range) -> None: ...
+
+    @abstractmethod
+    def resume(self, ids: range) -> None: ...
+
+    @abstractmethod
+    def gauges(self) -> Gauges: ...
+
+    def check_room(self) -> None:
+        if self._open_choices >= self._capacity:
+            raise QueueFull
+
+    def submit(self, requests: Sequence[Request]) -> Stream:
+        self.check_room()
+        ids = range(self._next_id, self._next_id + len(requests))
+        stream = Stream(self, ids, sum(request.params.n for request in requests))
+        self._next_id = ids.stop
+        self._open_choices += stream.choices
+        for id, request in zip(ids, requests, strict=True):
+            self._streams[id] = stream
+            self.add(id, request)
+        return stream
+
+    def release(self, stream: Stream) -> None:
+        self._open_choices -= stream.choices
+        stream.choices = 0
+        for id in stream.ids:
+            self._streams.pop(id, None)
+
+    def deliver(self, events: Sequence[Delta | Failure]) -> None:
+        for event in events:
+            if stream := self._streams.get(event.prompt_index):
+                stream.receive(event)
