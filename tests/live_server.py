@@ -150,8 +150,8 @@ def serve(model, *, max_queued=256, api_key=None, origins=(), chat_template=None
     assert not thread.is_alive()
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)

@@ -15,6 +15,7 @@ from forerun.cli import jsontext, results, rows, terminal
 from forerun.cli.loading import load
 from forerun.cli.prompts import Framing
 from forerun.cli.resuming import Earlier, Journal
+from forerun.cli.scaling import Scale
 from forerun.cli.tasks import PromptTask, Task
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import ForerunError, OptionError
@@ -23,13 +24,19 @@ from forerun.outputs import Metrics
 if TYPE_CHECKING:
     from forerun.driver import Driver
     from forerun.engine.request import Intake, Request
+    from forerun.replicas.driver import ReplicaDriver
 
 # Finished rows wait in memory behind a slow one. Reading pauses when this many are unwritten.
 MAX_UNWRITTEN = 4096
 
 
 def run(
-    config: EngineConfig, params: SamplingParams, framing: Framing, source: str, target: str
+    config: EngineConfig,
+    scale: Scale | None,
+    params: SamplingParams,
+    framing: Framing,
+    source: str,
+    target: str,
 ) -> int:
     """Run the file `source` into `target`, where "-" is stdin or stdout. Returns the bad rows."""
     with ExitStack() as files:
@@ -43,9 +50,9 @@ def run(
             raise OptionError("the output is the same file as --input; choose another")
         journal = Journal(output) if target != "-" and stat.S_ISREG(written.st_mode) else None
         earlier = journal.read(config, params, framing, lines) if journal else Earlier()
-        driver = load(config)
+        driver = files.enter_context(scale.driver(config)) if scale else load(config)
         # A flag that this model refuses is one error, not one in every row.
-        driver.prepare({"prompt_token_ids": [0]}, params)
+        driver.intake.prepare({"prompt_token_ids": [0]}, params)
         if journal:
             journal.begin(earlier)
         if done := earlier.rows + len(earlier.ahead):
@@ -94,7 +101,11 @@ class _Row:
 
 class _Batch:
     def __init__(
-        self, driver: "Driver", output: TextIO, earlier: Earlier, advance: Callable[[int], None]
+        self,
+        driver: "Driver | ReplicaDriver",
+        output: TextIO,
+        earlier: Earlier,
+        advance: Callable[[int], None],
     ) -> None:
         self.written = earlier.rows
         self.failures = earlier.failures

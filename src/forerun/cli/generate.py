@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import batch, flags, terminal
+from forerun.cli import batch, flags, scaling, terminal
 from forerun.cli.loading import load
 from forerun.cli.prompts import Framing, require_utf8
 from forerun.cli.reply import Reply
@@ -33,9 +33,11 @@ def generate(
         str | None,
         typer.Option("--output", metavar="FILE", help="The results of --input. [default: stdout]"),
     ] = None,
+    replicas: scaling.Replicas = None,
+    ray_address: scaling.RayAddress = None,
 ) -> None:
     """Answer one prompt, or a file of them."""
-    framing = Framing(system, raw)
+    framing, scale = Framing(system, raw), scaling.Scale.of(replicas, ray_address)
     if source is not None:
         if prompt is not None:
             raise OptionError("give either PROMPT or --input, not both")
@@ -43,8 +45,11 @@ def generate(
             raise OptionError(
                 "--show-drafts colours one reply; with --input, see each row's metrics"
             )
-        failures = batch.run(config, params, framing, source, "-" if target is None else target)
+        target = "-" if target is None else target
+        failures = batch.run(config, scale, params, framing, source, target)
         raise typer.Exit(1 if failures else 0)
+    if scale:
+        raise OptionError("--replicas needs --input; a single reply runs on one engine")
     if target is not None:
         raise OptionError("--output needs --input; redirect stdout to save a single reply")
     text = _read_stdin(raw) if prompt is None or prompt == "-" else prompt

@@ -6,17 +6,20 @@ import logging
 import os
 import re
 import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli import jsontext, terminal
+from forerun.cli import jsontext, scaling, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
 from forerun.errors import ModelError, OptionError, PromptError
 
 if TYPE_CHECKING:
+    from forerun.engine.request import Intake
+    from forerun.server.streams import Dispatcher
     from forerun.text import Tokenizer
 
 _KEY_VARIABLE = "FORERUN_API_KEY"
@@ -49,32 +52,47 @@ def serve(
     max_queued_requests: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many may wait before others get a 429.")
     ] = 256,
+    replicas: scaling.Replicas = None,
+    ray_address: scaling.RayAddress = None,
 ) -> None:
     """Serve OpenAI's API over HTTP."""
     key = _checked_key(os.environ.get(_KEY_VARIABLE) if api_key is None else api_key)
     origins = [origin for given in allowed_origins or () for origin in _origins(given)]
     template = None if chat_template is None else _read_template(chat_template)
+    scale = scaling.Scale.of(replicas, ray_address)
 
     from forerun.server.listening import Server, listen, url_of
 
-    with listen(host, port) as listener:
-        from forerun.engine.loading import load_engine
+    start = scale.front if scale else _one_engine
+    with (
+        listen(host, port) as listener,
+        start(config, max_queued_requests, template) as (dispatcher, intake),
+    ):
         from forerun.server.app import create_app
-        from forerun.server.service import Service
 
-        with terminal.progress("Loading") as advance:
-            engine, intake = load_engine(config, advance, template)
         if template:
             _try_template(intake.tokenizer)
         name = served_model_name or config.model
-        with contextlib.closing(Service(engine, max_queued_requests)) as service:
-            server = Server(create_app(service, intake, name, key, origins))
-            signal.signal(signal.SIGTERM, lambda *_: server.stop())
-            logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-            logging.getLogger("forerun").setLevel(logging.INFO)
-            gc.freeze()  # a full collection stops every stream, so spare it what lives for ever
-            terminal.note(f"serving {name} at {url_of(listener)}/v1")
-            server.run([listener])
+        server = Server(create_app(dispatcher, intake, name, key, origins))
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+        logging.getLogger("forerun").setLevel(logging.INFO)
+        gc.freeze()  # a full collection stops every stream, so spare it what lives for ever
+        terminal.note(f"serving {name} at {url_of(listener)}/v1")
+        server.run([listener])
+
+
+@contextlib.contextmanager
+def _one_engine(
+    config: EngineConfig, max_queued: int, template: str | None
+) -> Iterator[tuple["Dispatcher", "Intake"]]:
+    from forerun.engine.loading import load_engine
+    from forerun.server.service import Service
+
+    with terminal.progress("Loading") as advance:
+        engine, intake = load_engine(config, advance, template)
+    with contextlib.closing(Service(engine, max_queued)) as service:
+        yield service, intake
 
 
 def _checked_key(key: str | None) -> str | None:

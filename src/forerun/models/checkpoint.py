@@ -89,6 +89,7 @@ class Checkpoint(Settings):
             raise ModelError(f"{files.name} has no config.json")
         super().__init__(files.name, config)
         self.files = files
+        self.read_from = files.found
         self.converted_types: set[str] = set()  # that the user has been told load as int8
         self.generation_config = files.json("generation_config.json") or {}
 

@@ -30,6 +30,7 @@ class Runner(PassRunner):
     ) -> None:
         self.model = model
         self.backend = backend
+        self.read_from = checkpoint.read_from
         self.max_len = config.max_model_len or model.max_positions
         if self.max_len > model.max_positions:
             raise OptionError(

@@ -20,6 +20,7 @@ class ModelFiles:
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
+        self.found: dict[str, Path] = {}  # so far
         self._folder = folder
 
     def find(self, filename: str) -> Path | None:
@@ -29,7 +30,9 @@ class ModelFiles:
         if relative.anchor or ".." in relative.parts:
             raise ModelError(f"{self.name}: {filename!r} is outside the model's folder")
         path = self._folder / filename
-        return path if os.path.isfile(path) else self._fetch(filename)
+        if found := path if os.path.isfile(path) else self._fetch(filename):
+            self.found[filename] = found
+        return found
 
     def json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or None if the model has no such file."""

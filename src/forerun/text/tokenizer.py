@@ -53,6 +53,9 @@ class Tokenizer:
         composed = 1 if self._backend.normalizer is None else 4
         self.longest_token_chars: int = composed * max(map(len, vocabulary), default=1)
 
+    def definition(self) -> str:
+        return str(self._backend.to_str())
+
     def differing_token(self, other: "Tokenizer") -> str | None:
         """A token that the two number differently. Added tokens may differ: few drafts use them."""
         ours, theirs = self._backend, other._backend

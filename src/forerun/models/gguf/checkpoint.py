@@ -30,6 +30,7 @@ class GgufCheckpoint(Checkpoint):
         self._layout = layout = Layout(name, files, filename)
         self._architecture, config = translate(layout)
         super().__init__(_ImpliedFiles(name, layout.metadata, config))
+        self.read_from = files.found
         sizes = [(math.prod(each.shape), each.type) for each in layout.tensors.values()]
         bits = sum(size * _LOADED_BITS.get(kind, _INT8_BITS) for size, kind in sizes)
         self.least_bits = bits / sum(size for size, _ in sizes)

@@ -1,0 +1,69 @@
+"""`--replicas` and `--ray-address`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+import typer
+
+from forerun.cli import interrupts, terminal
+from forerun.config import EngineConfig
+from forerun.errors import ForerunError, OptionError
+
+if TYPE_CHECKING:
+    from forerun.engine.request import Intake
+    from forerun.replicas.driver import ReplicaDriver
+    from forerun.replicas.relay import Relay
+
+Replicas = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=1024, help="Run N engines, on Ray.")
+]
+RayAddress = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="The Ray cluster for them. [default: a private one]"),
+]
+
+_ROW_GAP_SECONDS = 2.0  # nobody watches a row grow, and a lost replica costs only this much work
+
+
+class Scale(NamedTuple):
+    replicas: int
+    address: str | None
+
+    @classmethod
+    def of(cls, replicas: int | None, address: str | None) -> "Scale | None":
+        if replicas is None and address is not None:
+            raise OptionError("--ray-address needs --replicas")
+        if address == "" or address == "local":
+            raise OptionError("--ray-address must name a cluster; leave it out for a private one")
+        return cls(replicas, address) if replicas else None
+
+    @contextlib.contextmanager
+    def front(
+        self, config: EngineConfig, max_queued: int, template: str | None = None, gap: float = 0.0
+    ) -> Iterator[tuple["Relay", "Intake"]]:
+        from forerun.replicas import cluster
+
+        cluster.prepare(self.address)
+        try:
+            from forerun.replicas.front import open_front
+        except ModuleNotFoundError as error:
+            raise ForerunError(
+                f"--replicas needs Forerun's ray extra ({error}): "
+                'run pip install ".[ray]" in its folder'
+            ) from error
+        interrupts.make_catchable()  # a cluster would keep replicas that were not taken down
+        terminal.note(f"starting {self.replicas} replica{'s' * (self.replicas > 1)}")
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints its alerts, among the results
+            open_front(config, *self, max_queued, template, gap) as opened,
+        ):
+            yield opened
+
+    @contextlib.contextmanager
+    def driver(self, config: EngineConfig) -> Iterator["ReplicaDriver"]:
+        with self.front(config, sys.maxsize, gap=_ROW_GAP_SECONDS) as (relay, intake):
+            from forerun.replicas.driver import ReplicaDriver
+
+            yield ReplicaDriver(relay, intake, 2 * self.replicas * config.max_num_seqs)

@@ -1,0 +1,1 @@
+"""Several engines behind one front, on Ray Serve."""

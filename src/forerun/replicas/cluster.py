@@ -1,0 +1,93 @@
+"""Ray itself: a private one on this machine, or a cluster that is already running."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from forerun.backends.cpu.limits import usable_cores
+from forerun.config import EngineConfig
+from forerun.errors import ForerunError, OptionError
+
+# Only requests and deltas pass through the store.
+_PRIVATE: dict[str, Any] = {"include_dashboard": False, "object_store_memory": 256 << 20}
+_QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+
+
+def prepare(address: str | None) -> None:
+    """Ray reads these as it is imported. A private one stays on loopback, and wants a token."""
+    if address is None:
+        os.environ.update(
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(32),
+        )
+
+
+@contextlib.contextmanager
+def joined(address: str | None, replicas: int) -> Iterator[dict[str, str]]:
+    """Gives the variables that a replica's process must have."""
+    import ray
+
+    passed = {name: os.environ[name] for name in ["FORERUN_ISA"] if name in os.environ}
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            passed["HOME"] = str(Path.home())
+            with _home_of_its_own(Path(stack.enter_context(tempfile.TemporaryDirectory()))):
+                ray.init("local", num_cpus=replicas, **_PRIVATE, **_QUIET)
+        else:
+            try:
+                ray.init(address, **_QUIET)
+            except Exception as error:  # Ray has no one type for these
+                reason = str(error).strip().partition("\n")[0]
+                raise ForerunError(f"cannot join Ray at {address}: {reason}") from error
+        stack.callback(ray.shutdown)
+        yield passed
+
+
+def share_out(config: EngineConfig, replicas: int, is_private: bool) -> tuple[int, dict[str, int]]:
+    """Each replica's threads, and what it reserves. Ray would wait for ever for what it lacks."""
+    import ray
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = int("cuda" in config.device.split(":"))
+    if gpus and (count := sum(int(it.get("GPU", 0)) for it in nodes)) < replicas:
+        raise OptionError(f"--replicas {replicas} needs a GPU for each, and Ray has {count}")
+    if is_private:
+        return config.threads or max(1, usable_cores() // replicas), {
+            "num_cpus": 1,
+            "num_gpus": gpus,
+        }
+
+    def room(threads: int) -> int:
+        most = [int(it.get("GPU", 0)) if gpus else replicas for it in nodes]
+        return sum(map(min, most, (int(it.get("CPU", 0)) // threads for it in nodes)))
+
+    threads = config.threads or 1
+    if room(threads) < replicas:
+        raise OptionError(
+            f"--replicas is {replicas}, but the cluster has CPUs for {room(threads)} "
+            f"with --threads {threads}"
+        )
+    while not config.threads and room(threads + 1) >= replicas:
+        threads += 1
+    return threads, {"num_cpus": threads, "num_gpus": gpus}
+
+
+@contextlib.contextmanager
+def _home_of_its_own(home: Path) -> Iterator[None]:
+    """Even with usage reports off, Ray asks the clouds' metadata addresses where it is running,
+    unless it finds this file."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    real = str(Path.home())
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = real

@@ -1,0 +1,107 @@
+"""The replicas as an application of Ray Serve, and the calls that reach them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import logging
+import os
+import secrets
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from forerun.config import EngineConfig
+from forerun.engine.request import Request
+from forerun.errors import ForerunError
+from forerun.replicas import cluster
+from forerun.replicas.replica import Message, Replica, Status
+from forerun.replicas.roster import Report
+from forerun.replicas.router import NamedReplicaRouter
+
+_STATUS_SECONDS = 10.0
+_UNBOUNDED = 1 << 20  # requests wait in an engine's queue, and not in Serve's
+_LOGGING = {"log_level": "ERROR", "enable_access_log": False}
+
+
+class ServedReplica(Replica):
+    def __init__(self, config: EngineConfig) -> None:
+        super().__init__(config, serve.get_replica_context().replica_id.unique_id)
+        gc.freeze()  # a full collection stops every stream
+
+
+class Deployment:
+    def __init__(self, handle: DeploymentHandle[Any], gap_seconds: float) -> None:
+        self._handle, self._gap_seconds = handle, gap_seconds
+        self._streaming = handle.options(method_name="generate", stream=True)
+
+    def reports(self) -> list[Report]:
+        try:
+            answers = self._handle.broadcast("status").results(
+                timeout_s=_STATUS_SECONDS, return_exceptions=True
+            )
+        except (RayError, RayServeException, TimeoutError):
+            return []
+        return [it for it in answers if isinstance(it, Status | ForerunError)]
+
+    async def call(self, request: Request, replica: str) -> AsyncGenerator[Message, None]:
+        response: Any = self._streaming.remote(request, self._gap_seconds, to=replica)
+        try:
+            async for message in response:
+                yield message
+        except RayTaskError:  # a fault in the code, which another replica would repeat
+            raise
+        except (RayError, RayServeException):
+            return
+        except (asyncio.CancelledError, GeneratorExit):
+            response.cancel()
+            raise
+
+
+@contextlib.contextmanager
+def deployed(
+    config: EngineConfig, replicas: int, address: str | None, gap_seconds: float
+) -> Iterator[Deployment]:
+    """A replica holds a request's deltas back for up to `gap_seconds`, to send fewer messages."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    with cluster.joined(address, replicas) as variables:
+        threads, resources = cluster.share_out(config, replicas, address is None)
+        application = serve.deployment(
+            ServedReplica,
+            num_replicas=replicas,
+            ray_actor_options={**resources, "runtime_env": {"env_vars": variables}},
+            max_ongoing_requests=_UNBOUNDED,
+            max_constructor_retry_count=2,
+            graceful_shutdown_wait_loop_s=0.1,
+            request_router_config={"request_router_class": NamedReplicaRouter},
+            logging_config=_LOGGING,
+        ).bind(dataclasses.replace(_from_anywhere(config), threads=threads))
+        name = f"forerun-{secrets.token_hex(4)}"
+        serve.start(proxy_location="Disabled", logging_config=_LOGGING)
+        try:
+            try:
+                handle = serve.run(application, name=name, route_prefix=None)
+            except RuntimeError as error:
+                reason = str(error).strip().rpartition("\n")[2]
+                raise ForerunError(f"the replicas did not start: {reason}") from error
+            yield Deployment(handle, gap_seconds)
+        finally:
+            if address is not None:
+                serve.delete(name)
+
+
+def _from_anywhere(config: EngineConfig) -> EngineConfig:
+    """A replica has another working directory."""
+
+    def absolute(model: str) -> str:
+        is_here = os.path.exists(model) or os.path.isdir(model.rpartition(":")[0])
+        return os.path.abspath(model) if is_here else model
+
+    drafts = config.speculative_config
+    if drafts.model:
+        drafts = dataclasses.replace(drafts, model=absolute(drafts.model))
+    return dataclasses.replace(config, model=absolute(config.model), speculative_config=drafts)

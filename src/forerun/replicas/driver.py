@@ -1,0 +1,54 @@
+"""Runs a file's requests on replicas, as `Driver` does on one engine."""
+
+import asyncio
+import dataclasses
+import itertools
+from collections.abc import Callable, Generator, Iterable
+
+from forerun.engine.engine import Failure
+from forerun.engine.request import Intake, Request
+from forerun.errors import ForerunError
+from forerun.outputs import Delta
+from forerun.replicas.identity import ISA
+from forerun.replicas.relay import NoReplica, Relay
+
+
+class ReplicaDriver:
+    def __init__(self, relay: Relay, intake: Intake, most_open: int) -> None:
+        self.intake = intake
+        self.isa = relay.roster.identity[ISA]
+        self._relay, self._most_open = relay, most_open
+
+    def run(
+        self, requests: Iterable[Request], on_failure: Callable[[int, ForerunError], None]
+    ) -> Generator[Delta, None, None]:
+        """A lack of replicas ends the run, so that no row is blamed for it."""
+        pending = enumerate(requests)
+        inbox: asyncio.Queue[list[Delta | Failure]] = asyncio.Queue()
+        following: dict[int, asyncio.Task[None]] = {}
+
+        async def follow(index: int, request: Request) -> None:
+            try:
+                with self._relay.submit([request]) as stream:
+                    async for deltas in stream:
+                        inbox.put_nowait(
+                            [dataclasses.replace(it, prompt_index=index) for it in deltas]
+                        )
+            except ForerunError as error:
+                inbox.put_nowait([Failure(index, error)])
+
+        with asyncio.Runner() as runner:
+            while True:
+                for index, request in itertools.islice(pending, self._most_open - len(following)):
+                    following[index] = runner.get_loop().create_task(follow(index, request))
+                if not following:
+                    return
+                for event in runner.run(inbox.get()):
+                    if isinstance(event, Failure) or event.result:
+                        del following[event.prompt_index]
+                    if not isinstance(event, Failure):
+                        yield event
+                    elif isinstance(event.error, NoReplica):
+                        raise event.error
+                    else:
+                        on_failure(*event)

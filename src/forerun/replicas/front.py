@@ -1,0 +1,40 @@
+"""The process that takes requests. It reads the tokenizer, and none of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+
+from forerun.config import EngineConfig
+from forerun.engine.request import Intake
+from forerun.errors import ForerunError
+from forerun.models.family import describe
+from forerun.models.opening import open_checkpoint
+from forerun.replicas import identity
+from forerun.replicas.deployment import deployed
+from forerun.replicas.relay import Relay
+from forerun.replicas.roster import Roster
+from forerun.sampling.grammar import Grammars
+from forerun.text import Tokenizer
+
+
+@contextlib.contextmanager
+def open_front(
+    config: EngineConfig,
+    replicas: int,
+    address: str | None,
+    max_queued: int,
+    chat_template: str | None = None,
+    gap_seconds: float = 0.0,
+) -> Iterator[tuple[Relay, Intake]]:
+    checkpoint = open_checkpoint(config.model, config.revision)
+    describe(checkpoint)  # which refuses an unknown family before Ray has to start
+    tokenizer = Tokenizer(checkpoint.files, chat_template)
+    with deployed(config, replicas, address, gap_seconds) as deployment:
+        if not (reports := deployment.reports()):
+            raise ForerunError("the replicas started, but none of them answers")
+        with contextlib.closing(Roster(reports, deployment.reports)) as roster:
+            if roster.identity[identity.TOKENIZER] != identity.digest_of_tokenizer(tokenizer):
+                raise ForerunError(f"the replicas' {config.model} has another tokenizer than ours")
+            terms = roster.terms
+            grammars = Grammars(tokenizer, terms.vocab_size, terms.end_of_turn_ids)
+            capacity = replicas * config.max_num_seqs + max_queued
+            yield Relay(roster, deployment.call, capacity), Intake(tokenizer, *terms, grammars)

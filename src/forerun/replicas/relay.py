@@ -1,0 +1,122 @@
+"""Carries requests to replicas, and on to another when one dies."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable
+
+from forerun.engine.engine import Failure
+from forerun.engine.request import Request
+from forerun.errors import ForerunError
+from forerun.replicas.placement import Placement
+from forerun.replicas.replica import Message
+from forerun.replicas.roster import Roster
+from forerun.server.gathering import Gathered
+from forerun.server.streams import Dispatcher, Gauges
+
+# Runs a request on the named replica. It ends without a result if that replica is lost.
+Call = Callable[[Request, str], AsyncGenerator[Message, None]]
+
+WAIT_SECONDS = 600.0  # for a replica, which may have to load its model first
+MOST_LOSSES = 3  # with no token since the first, since the request itself may be what kills them
+_SHUN_SECONDS = 15.0  # by when a dead replica has left the roster
+_RETRY_SECONDS = 0.2
+
+_log = logging.getLogger("forerun.replicas")
+
+
+class NoReplica(ForerunError):
+    """It says nothing against the request, which may be tried again."""
+
+
+@dataclasses.dataclass
+class _Passage:
+    request: Request
+    given: Gathered = dataclasses.field(default_factory=Gathered)
+    losses: int = 0  # of replicas that accepted it, since its last token
+    task: asyncio.Task[None] | None = None  # while it is not paused
+
+
+class Relay(Dispatcher):
+    """A paused request leaves its replica, and is continued just as if that had died."""
+
+    def __init__(self, roster: Roster, call: Call, capacity: int) -> None:
+        super().__init__(capacity)
+        self.roster = roster
+        self._call = call
+        self._placement = Placement()
+        self._passages: dict[int, _Passage] = {}
+
+    @property
+    def alive(self) -> bool:
+        return bool(self.roster.members)
+
+    def add(self, id: int, request: Request) -> None:
+        self._passages[id] = _Passage(dataclasses.replace(request, constraint=None))
+        self.resume(range(id, id + 1))
+
+    def abort(self, ids: range) -> None:
+        self.pause(ids)
+        for id in ids:
+            self._passages.pop(id, None)
+
+    def pause(self, ids: range) -> None:
+        for id in ids:
+            if (passage := self._passages.get(id)) and passage.task:
+                passage.task.cancel()
+                passage.task = None
+
+    def resume(self, ids: range) -> None:
+        for id in ids:
+            if (passage := self._passages.get(id)) and not passage.task:
+                passage.task = asyncio.create_task(self._see_through(id, passage))
+
+    def gauges(self) -> Gauges:
+        return self.roster.gauges()
+
+    async def _see_through(self, id: int, passage: _Passage) -> None:
+        try:
+            shunned: dict[str, float] = {}
+            while True:
+                with self._placement.place(passage.request, await self._others(shunned)) as replica:
+                    await self._follow(id, passage, replica)
+                if id not in self._passages:
+                    return
+                if passage.losses == MOST_LOSSES:
+                    raise ForerunError(f"{MOST_LOSSES} replicas in a row died on this request")
+                _log.warning("a request lost its replica, and goes on with another")
+                shunned[replica] = time.monotonic() + _SHUN_SECONDS
+        except ForerunError as error:
+            self._fail(id, error)
+        except Exception:  # or its client would wait for ever
+            _log.exception("a request was lost on its way")
+            self._fail(id, NoReplica("a replica could not be reached; the log gives the cause"))
+
+    async def _others(self, shunned: dict[str, float]) -> list[str]:
+        deadline = time.monotonic() + WAIT_SECONDS
+        while (now := time.monotonic()) < deadline:
+            if others := [it for it in self.roster.members if shunned.get(it, now) <= now]:
+                return others
+            await asyncio.sleep(_RETRY_SECONDS)
+        raise NoReplica(f"no replica has been available for {WAIT_SECONDS:.0f} seconds")
+
+    async def _follow(self, id: int, passage: _Passage, replica: str) -> None:
+        request = dataclasses.replace(passage.request, earlier=passage.given.choices())
+        losses = passage.losses
+        async with contextlib.aclosing(self._call(request, replica)) as messages:
+            async for message in messages:
+                if isinstance(message, ForerunError):
+                    raise message
+                losses = 1 if message else losses + 1
+                for delta in message:
+                    passage.given.add(delta)
+                    if delta.result:
+                        del self._passages[id]
+                self.deliver([dataclasses.replace(it, prompt_index=id) for it in message])
+        passage.losses = losses  # which a pause does not reach
+
+    def _fail(self, id: int, error: ForerunError) -> None:
+        self._passages.pop(id, None)
+        self.deliver([Failure(id, error)])

@@ -1,0 +1,93 @@
+"""One engine, with the calls that a front makes to it."""
+
+import asyncio
+import dataclasses
+import os
+import socket
+import sys
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, NamedTuple
+
+from forerun.config import EngineConfig
+from forerun.engine.loading import load_engine
+from forerun.engine.request import Request
+from forerun.errors import ForerunError
+from forerun.outputs import Delta
+from forerun.replicas.identity import Identity, identify
+from forerun.server.service import Service
+from forerun.server.streams import Gauges
+
+Message = list[Delta] | ForerunError
+
+
+class Terms(NamedTuple):
+    """What a front must know to prepare requests, beside its tokenizer."""
+
+    generation_config: Mapping[str, Any]
+    end_of_turn_ids: frozenset[int]
+    vocab_size: int
+    max_len: int
+    cache_tokens: int
+
+
+class Status(NamedTuple):
+    id: str
+    place: str
+    identity: Identity
+    terms: Terms
+    gauges: Gauges
+
+
+class Replica:
+    """Errors for a user travel as values, since Ray wraps raised ones in tracebacks."""
+
+    def __init__(self, config: EngineConfig, id: str) -> None:
+        self._id = id
+        self._error: ForerunError | None = None
+        self._has_told = False
+        try:
+            engine, self._intake = load_engine(config)
+            self._identity = identify(engine, self._intake)
+        except ForerunError as error:
+            self._error = error
+            return
+        self._service = Service(engine, sys.maxsize)  # the front bounds the queue
+        self._intake.grammars.prepare()
+
+    async def status(self) -> Status | ForerunError:
+        if self._error:
+            self._has_told = True
+            return self._error
+        place = f"process {os.getpid()} on {socket.gethostname()}"
+        terms = Terms(*(getattr(self._intake, name) for name in Terms._fields))
+        return Status(self._id, place, self._identity, terms, self._service.gauges())
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises here."""
+        if self._has_told if self._error else not self._service.alive:
+            raise RuntimeError("the engine is not running")
+
+    async def generate(
+        self, request: Request, gap_seconds: float, *, to: str
+    ) -> AsyncGenerator[Message, None]:
+        """It accepts with an empty list, and ends with no result if another should take over."""
+        if self._error or to != self._id or not self._service.alive:
+            return
+        yield []
+        held: list[Delta] = []
+        due = 0.0
+        try:
+            if shape := request.params.structured_outputs:
+                compile = self._intake.grammars.compile
+                constraint = await asyncio.to_thread(compile, shape, len(request.prompt_ids))
+                request = dataclasses.replace(request, constraint=constraint)
+            with self._service.submit([request]) as stream:
+                async for deltas in stream:
+                    held += deltas
+                    if (now := time.monotonic()) >= due or held[-1].result:
+                        yield held
+                        held, due = [], now + gap_seconds
+        except ForerunError as error:
+            if self._service.alive:
+                yield error
