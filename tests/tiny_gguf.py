@@ -8,7 +8,6 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
-from safetensors.torch import load_file
 
 ARCHITECTURES = {
     "llama": "llama",
@@ -148,6 +147,8 @@ def vocabulary_keys(folder, size, pre):
 
 
 def _tensors(folder, architecture, layers, head_dim):
+    from safetensors.torch import load_file  # the kernels' tests do without torch
+
     [kind] = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names, tensors, experts = gguf.get_tensor_name_map(kind, layers), {}, {}
     for name, tensor in load_file(folder / "model.safetensors").items():
