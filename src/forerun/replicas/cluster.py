@@ -25,6 +25,7 @@ def prepare(address: str | None) -> None:
         os.environ.update(
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
             RAY_USAGE_STATS_ENABLED="0",
+            RAY_worker_niceness="0",  # at its usual 15, any busy process starves the replicas
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),
         )
