@@ -1,9 +1,13 @@
 """Runs a file's requests on replicas, as `Driver` does on one engine."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterable
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 
 from forerun.engine.engine import Failure
 from forerun.engine.request import Intake, Request
@@ -24,8 +28,8 @@ class ReplicaDriver:
     ) -> Generator[Delta, None, None]:
         """A lack of replicas ends the run, so that no row is blamed for it."""
         pending = enumerate(requests)
-        inbox: asyncio.Queue[list[Delta | Failure]] = asyncio.Queue()
-        following: dict[int, asyncio.Task[None]] = {}
+        inbox: queue.SimpleQueue[list[Delta | Failure]] = queue.SimpleQueue()
+        following: dict[int, Future[None]] = {}
 
         async def follow(index: int, request: Request) -> None:
             try:
@@ -37,13 +41,15 @@ class ReplicaDriver:
             except ForerunError as error:
                 inbox.put_nowait([Failure(index, error)])
 
-        with asyncio.Runner() as runner:
+        with _loop_in_a_thread() as loop:
             while True:
                 for index, request in itertools.islice(pending, self._most_open - len(following)):
-                    following[index] = runner.get_loop().create_task(follow(index, request))
+                    following[index] = asyncio.run_coroutine_threadsafe(
+                        follow(index, request), loop
+                    )
                 if not following:
                     return
-                for event in runner.run(inbox.get()):
+                for event in inbox.get():
                     if isinstance(event, Failure) or event.result:
                         del following[event.prompt_index]
                     if not isinstance(event, Failure):
@@ -52,3 +58,21 @@ class ReplicaDriver:
                         raise event.error
                     else:
                         on_failure(*event)
+
+
+@contextlib.contextmanager
+def _loop_in_a_thread() -> Iterator[asyncio.AbstractEventLoop]:
+    """Ctrl-C inside a loop can leave it unable to cancel its tasks."""
+    loop, closing = asyncio.new_event_loop(), asyncio.Event()
+
+    def work() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(closing.wait())
+
+    thread = threading.Thread(target=work, name="forerun-relay", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(closing.set)
+        thread.join()
