@@ -22,12 +22,12 @@ def model(tmp_path_factory):
 
 
 @contextmanager
-def start(*arguments, python=("-m", "forerun"), **streams):
+def start(*arguments, python=("-m", "forerun"), env=os.environ, **streams):
     # A test run in the background ignores SIGINT, and its children would inherit that.
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         [sys.executable, *python, *map(str, arguments)],
-        env=os.environ | {"PYTHONUNBUFFERED": "", "TERM": "xterm"},
+        env=env | {"PYTHONUNBUFFERED": "", "TERM": "xterm"},
         **{"stdin": subprocess.DEVNULL, "stdout": PIPE, "stderr": PIPE} | streams,
     )
     signal.signal(signal.SIGINT, inherited)

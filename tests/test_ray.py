@@ -17,6 +17,7 @@ import pytest
 from forerun import SamplingParams
 from harness import plain_llm, prompt
 from live_server import wait_until
+from test_cli_process import start
 from tiny_models import write_tiny_llama
 
 TOKENS = 1500
@@ -48,17 +49,9 @@ def environment():
             proxy.accept()
 
 
-@contextlib.contextmanager
 def started(environment, *arguments, **streams):
-    command = [sys.executable, *map(str, arguments)]
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = subprocess.Popen(command, env=environment, text=True, **streams)
-    signal.signal(signal.SIGINT, inherited)
-    with process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    streams = {"stdout": None, "stderr": None} | streams  # Ray would fill a pipe that nobody reads
+    return start(*arguments, python=(), env=environment, text=True, **streams)
 
 
 def family(process):

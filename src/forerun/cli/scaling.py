@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from forerun.cli import interrupts, terminal
+from forerun.cli import interrupts, results, terminal
 from forerun.config import EngineConfig
 from forerun.errors import ForerunError, OptionError
 
@@ -54,7 +54,7 @@ class Scale(NamedTuple):
                 'run pip install ".[ray]" in its folder'
             ) from error
         interrupts.make_catchable()  # a cluster would keep replicas that were not taken down
-        terminal.note(f"starting {self.replicas} replica{'s' * (self.replicas > 1)}")
+        terminal.note(f"starting {results.count(self.replicas, 'replica')}")
         with (
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its alerts, among the results
             open_front(config, *self, max_queued, template, gap) as opened,

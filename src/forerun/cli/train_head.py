@@ -9,14 +9,14 @@ from forerun.cli import interrupts, terminal
 from forerun.cli.bench import read_cases
 from forerun.cli.prompts import Framing
 from forerun.config import EngineConfig, SamplingParams
-from forerun.config.checks import number, one_of
+from forerun.config.checks import number
+from forerun.config.speculative import format_or_none
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
     from forerun.training.job import Prompts, Report
 
 _LEAST_TIMED = 32  # tokens
-_FORMAT = one_of("int8", "int4", "none", wint8="int8", wint4="int4")
 
 
 def train_head(
@@ -60,7 +60,7 @@ def train_head(
     before = (folder.stored_config() or {}).get("minutes", 60)
     clock = Clock(60 * number(0.01, 1e6)("--minutes", before if minutes is None else minutes))
     most_bytes = 1e9 * number(0.0001, 1e6)("--max-data-gb", max_data_gb)
-    format = _FORMAT("--quantization", quantization)
+    format = format_or_none("--quantization", quantization)
     settings: dict[str, Any] = {"quantization": None if format == "none" else format}
     config = EngineConfig(
         model=model, device=device, threads=threads, revision=revision, **settings

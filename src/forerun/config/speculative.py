@@ -12,6 +12,7 @@ MAX_NGRAM_SIZE = 32
 MODEL_METHODS = ("draft_model", "mtp", "eagle3")
 METHODS = ("naive", "ngram", "suffix", "recycle", *MODEL_METHODS)
 _MODEL_KEYS = {"quantization": None, "num_model_steps": None, "mtp_strategy": "default"}
+format_or_none = one_of("int8", "int4", "none", wint8="int8", wint4="int4")
 
 
 def _verify_strategy(name: str, value: Any) -> Any:
@@ -37,9 +38,7 @@ class SpeculativeConfig:
         Literal["naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3"] | None
     ) = option(one_of(*METHODS), default=None)
     model: str | None = option(model_name, default=None)
-    quantization: Literal["int8", "int4", "none"] | None = option(
-        one_of("int8", "int4", "none", wint8="int8", wint4="int4"), default=None
-    )
+    quantization: Literal["int8", "int4", "none"] | None = option(format_or_none, default=None)
     num_model_steps: int | None = option(integer(1, MAX_SPECULATIVE_TOKENS), default=None)
     mtp_strategy: Literal["default", "with_ngram"] = option(
         one_of("default", "with_ngram"), default="default"
