@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import pickle
 import shutil
+import time
 from collections import Counter
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from forerun import ForerunError, ModelError, SamplingParams
 from forerun.backends.cpu import _native
 from forerun.config import EngineConfig
+from forerun.engine.engine import Engine
 from forerun.replicas import relay as relay_module
 from forerun.replicas.driver import ReplicaDriver
 from forerun.replicas.placement import MOST_LEAD, Placement
@@ -67,7 +69,9 @@ class Fleet:
 
 
 @pytest.fixture
-def fleet():
+def fleet(monkeypatch):
+    step = Engine.step  # slowed, or on a fast processor a reply could end before it is first read
+    monkeypatch.setattr(Engine, "step", lambda engine: time.sleep(0.003) or step(engine))
     with contextlib.closing(Fleet()) as made:
         yield made
 
