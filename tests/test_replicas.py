@@ -216,3 +216,15 @@ def test_a_prefix_stays_on_its_replica_while_the_load_allows(tiny):
         assert sorted(Counter(burst).values()) == [1, MOST_LEAD + 1]
     with place(96, 0), place(96, 0, salt="another user") as chosen:
         assert chosen != homes[96]
+
+
+def test_a_replica_that_one_request_shuns_keeps_its_prefixes(tiny):
+    prepare, placement = plain_llm(tiny)._driver.prepare, Placement()
+    short, long, other = (prepare(prompt(*it), LONG) for it in [(32, 1), (200, 2), (64, 3)])
+    for request, shunned, expected in [(short, "b", "a"), (long, "a", "b"), (other, "b", "a")]:
+        with placement.place(request, "ab", shunned) as chosen:
+            assert chosen == expected
+    with placement.place(other, "ab", "a"), placement.place(other, "ab", "a"):
+        pass
+    with placement.place(short, "ba") as chosen:
+        assert chosen == "a"

@@ -1,5 +1,8 @@
 """The exceptions that Forerun raises on purpose. Each message is one line that names the cause."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class ForerunError(Exception):
     """The base of every error below."""
@@ -27,3 +30,19 @@ class OptionError(ForerunError, ValueError):
 
 class PromptError(ForerunError, ValueError):
     """A prompt or a conversation is malformed or too long."""
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, user: str, kind: type[ForerunError] = ForerunError) -> Iterator[None]:
+    """Around the imports that need one of the package's extras."""
+    try:
+        yield
+    except (ImportError, OSError) as error:  # the latter from a missing shared library
+        raise kind(
+            f"{user} needs Forerun's {extra} extra ({one_line(error)}): "
+            f'run pip install ".[{extra}]" in its folder'
+        ) from error

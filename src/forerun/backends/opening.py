@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from forerun.backends.contract import Backend
 from forerun.backends.cpu.backend import CpuBackend
 from forerun.config.checks import suggestion
-from forerun.errors import DeviceError, ForerunError, OptionError
+from forerun.errors import DeviceError, ForerunError, OptionError, needing_extra, one_line
 
 _ENTRY_POINTS = "forerun.backends"
 _THROUGH_TORCH = ("xpu", "mps", "npu")
@@ -17,7 +17,7 @@ def open_backend(device: str, threads: int | None = None) -> Backend:
     if device in ("auto", "cpu"):
         return CpuBackend(threads)
     if kind == "cuda":
-        with _extra(device, "cuda"):
+        with needing_extra("cuda", f"device {device}", DeviceError):
             from forerun.backends.cuda.backend import CudaBackend
         return CudaBackend(device)
     if kind == "torch" and rest:
@@ -39,20 +39,9 @@ def open_backend(device: str, threads: int | None = None) -> Backend:
 
 
 def _through_torch(device: str, torch_name: str, threads: int | None) -> Backend:
-    with _extra(device, "torch"):
+    with needing_extra("torch", f"device {device}", DeviceError):
         from forerun.backends.torch.backend import TorchBackend
     return TorchBackend(torch_name, threads)
-
-
-@contextlib.contextmanager
-def _extra(device: str, extra: str) -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, OSError) as error:  # the latter from a missing shared library
-        raise DeviceError(
-            f"device {device} needs Forerun's {extra} extra ({_one_line(error)}): "
-            f'run pip install ".[{extra}]" in its folder'
-        ) from error
 
 
 @contextlib.contextmanager
@@ -62,9 +51,5 @@ def _outside(source: str, device: str) -> Iterator[None]:
     except ForerunError:
         raise
     except Exception as error:  # another package can raise anything
-        reason = f"{type(error).__name__}: {_one_line(error)}"
+        reason = f"{type(error).__name__}: {one_line(error)}"
         raise DeviceError(f"{source} cannot open {device}: {reason}") from error
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())

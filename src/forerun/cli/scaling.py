@@ -9,7 +9,7 @@ import typer
 
 from forerun.cli import interrupts, results, terminal
 from forerun.config import EngineConfig
-from forerun.errors import ForerunError, OptionError
+from forerun.errors import OptionError, needing_extra
 
 if TYPE_CHECKING:
     from forerun.engine.request import Intake
@@ -46,13 +46,8 @@ class Scale(NamedTuple):
         from forerun.replicas import cluster
 
         cluster.prepare(self.address)
-        try:
+        with needing_extra("ray", "--replicas"):
             from forerun.replicas.front import open_front
-        except ModuleNotFoundError as error:
-            raise ForerunError(
-                f"--replicas needs Forerun's ray extra ({error}): "
-                'run pip install ".[ray]" in its folder'
-            ) from error
         interrupts.make_catchable()  # a cluster would keep replicas that were not taken down
         terminal.note(f"starting {results.count(self.replicas, 'replica')}")
         with (

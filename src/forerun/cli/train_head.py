@@ -11,7 +11,7 @@ from forerun.cli.prompts import Framing
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import number
 from forerun.config.speculative import format_or_none
-from forerun.errors import ForerunError
+from forerun.errors import needing_extra
 
 if TYPE_CHECKING:
     from forerun.training.job import Prompts, Report
@@ -66,13 +66,8 @@ def train_head(
         model=model, device=device, threads=threads, revision=revision, **settings
     )
     to_learn, to_measure = _read(prompts, raw), _read(held_out, raw)
-    try:
+    with needing_extra("train", "train-head"):
         from forerun.training.job import Job
-    except ModuleNotFoundError as error:
-        raise ForerunError(
-            f"train-head needs Forerun's train extra ({error}): "
-            'run pip install ".[train]" in its folder'
-        ) from error
 
     def note(message: str) -> None:
         terminal.note(f"{message}; {clock.describe()}")

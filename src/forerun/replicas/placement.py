@@ -19,7 +19,9 @@ class Placement:
         self._seen: dict[str, OrderedDict[bytes, None]] = {}
 
     @contextlib.contextmanager
-    def place(self, request: Request, replicas: Collection[str]) -> Iterator[str]:
+    def place(
+        self, request: Request, replicas: Collection[str], shunned: Collection[str] = ()
+    ) -> Iterator[str]:
         """The request counts as the chosen replica's load until the block ends."""
         table, ids = PageTable(request.params.cache_salt), request.prompt_ids
         pages = [table.digest(ids, page) for page in range(len(ids) // PAGE_TOKENS)]
@@ -29,7 +31,7 @@ class Placement:
             held = sum(page in self._seen[name] for page in pages)
             return self._loads[name] - min(held, MOST_LEAD), -held, len(self._seen[name])
 
-        chosen = min(replicas, key=cost)
+        chosen = min((name for name in replicas if name not in shunned), key=cost)
         seen = self._seen[chosen]
         for page in reversed(pages):  # so that a prefix outlives what follows it
             seen[page] = None

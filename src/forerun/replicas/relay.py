@@ -80,7 +80,10 @@ class Relay(Dispatcher):
         try:
             shunned: dict[str, float] = {}
             while True:
-                with self._placement.place(passage.request, await self._others(shunned)) as replica:
+                avoided = await self._wait_for_another(shunned)
+                with self._placement.place(
+                    passage.request, self.roster.members, avoided
+                ) as replica:
                     await self._follow(id, passage, replica)
                 if id not in self._passages:
                     return
@@ -94,11 +97,13 @@ class Relay(Dispatcher):
             _log.exception("a request was lost on its way")
             self._fail(id, NoReplica("a replica could not be reached; the log gives the cause"))
 
-    async def _others(self, shunned: dict[str, float]) -> list[str]:
+    async def _wait_for_another(self, shunned: dict[str, float]) -> set[str]:
+        """Gives those that are still shunned, once some replica is not."""
         deadline = time.monotonic() + WAIT_SECONDS
         while (now := time.monotonic()) < deadline:
-            if others := [it for it in self.roster.members if shunned.get(it, now) <= now]:
-                return others
+            avoided = {name for name, until in shunned.items() if until > now}
+            if not avoided.issuperset(self.roster.members):
+                return avoided
             await asyncio.sleep(_RETRY_SECONDS)
         raise NoReplica(f"no replica has been available for {WAIT_SECONDS:.0f} seconds")
 

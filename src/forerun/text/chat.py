@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from forerun.errors import ModelError, PromptError
+from forerun.errors import ModelError, PromptError, one_line
 
 
 class ChatTemplate:
@@ -42,7 +42,7 @@ class ChatTemplate:
         try:
             return template.render({**self._defaults, **variables, "messages": turns})
         except Exception as error:  # a template is a program, and can raise anything
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
             raise PromptError(f"the chat template rejected the conversation: {reason}") from error
 
     def _select(self, with_tools: bool) -> tuple[str, jinja2.Template]:
@@ -57,7 +57,7 @@ class ChatTemplate:
             if isinstance(text, str) and text:
                 return text, _environment().from_string(text)
         except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
             raise ModelError(f"{self._model}: cannot read the chat template: {reason}") from error
         raise ModelError(f"{self._model} has no chat template; give it a plain prompt instead")
 
