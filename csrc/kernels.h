@@ -44,6 +44,7 @@ struct MatrixTask {
 };
 
 struct MatrixKernels {
+  int block_inputs;  // a multiple of kGroup
   int block_bytes;
   int input_block_bytes;
   int tile_rows;
@@ -93,6 +94,7 @@ struct Kernels {
   const char* name;
   int lanes;
   MatrixKernels matrix[7];  // by Format
+  MatrixKernels long_int8;  // in int8's place, for a matrix whose inputs fill its blocks
   CacheKernels cache[2];    // Format::f32 and Format::f16
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int width,
                    float* output);

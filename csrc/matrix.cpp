@@ -2,17 +2,26 @@
 
 namespace forerun {
 
+namespace {
+
+const MatrixKernels& kernels_for(const Kernels& kernels, Format format, int inputs) {
+  const bool is_long = format == Format::int8 && inputs % kernels.long_int8.block_inputs == 0;
+  return is_long ? kernels.long_int8 : kernels.matrix[static_cast<int>(format)];
+}
+
+}  // namespace
+
 Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs, bool gated,
                int count)
     : cpu_(std::move(cpu)),
       format_(format),
-      kernels_(cpu_->kernels.matrix[static_cast<int>(format)]),
+      kernels_(kernels_for(cpu_->kernels, format, inputs)),
       count_(count) {
   require(outputs > 0 && outputs <= 1 << 24 && inputs > 0 && inputs <= 1 << 20 && count > 0 &&
               count <= 1 << 12,
           "a matrix's size is out of range");
   panels_ = ceil_div(outputs, cpu_->kernels.lanes * (gated ? 1 : 2));
-  view_ = {nullptr, nullptr, inputs, ceil_div(inputs, kGroup), outputs, gated};
+  view_ = {nullptr, nullptr, inputs, ceil_div(inputs, kernels_.block_inputs), outputs, gated};
   blocks_.reserve(bytes());
   view_.blocks = blocks_.data();
 }

@@ -66,10 +66,23 @@ def test_quantizing_is_as_close_as_plain_rounding(backend, format, levels):
     assert not stored[5].any()
 
 
+def test_long_blocks_lose_less_to_outliers_than_plain_groups_of_32(backend):
+    def plainly_rounded(values):
+        groups = values.reshape(len(values), -1, 32).astype(float)
+        step = np.abs(groups).max(2, keepdims=True) / 127
+        return (np.rint(groups / step) * step).reshape(values.shape)
+
+    weights, x = normal(64, 512, seed=1), normal(40, 512)
+    x[:, 7::50] *= 30
+    true = x.astype(float) @ weights.T
+    error = np.linalg.norm(multiply(backend, packed(backend, "int8", weights), x) - true)
+    assert error < np.linalg.norm(plainly_rounded(x) @ plainly_rounded(weights).T - true)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(1, 1, 1), (3, 17, 31), (5, 33, 65), (13, 100, 600), (101, 47, 96)],
+    [(1, 1, 1), (3, 17, 31), (5, 33, 65), (13, 100, 600), (101, 47, 96), (21, 35, 640)],
 )
 def test_products_match_the_twin(backend, format, rows, outputs, inputs):
     weights, x = normal(outputs, inputs, seed=1), normal(rows, inputs)
@@ -92,9 +105,9 @@ def test_extreme_values_overflow_no_integer_sum(backend, format):
     assert np.all(np.abs(error) <= np.abs(x).max(1, keepdims=True) * 128 * 4.1 / 124)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_row_does_not_depend_on_its_company(backend, format):
-    weights, x = normal(75, 555, seed=1), normal(110, 555)
+@pytest.mark.parametrize(("format", "width"), [*((it, 555) for it in FORMATS), ("int8", 1408)])
+def test_a_row_does_not_depend_on_its_company(backend, format, width):
+    weights, x = normal(75, width, seed=1), normal(110, width)
     x[::7] *= 1000
     matrix = packed(backend, format, weights)
     together = multiply(backend, matrix, x)
@@ -124,9 +137,9 @@ def test_bias_gate_and_residual(backend, format):
     np.testing.assert_allclose(got, x + g * np.exp(-np.logaddexp(0, -g)) * v, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_copied_rows_keep_their_bits(backend, format):
-    source, x = packed(backend, format, normal(70, 45, seed=1)), normal(3, 45)
+@pytest.mark.parametrize(("format", "width"), [*((it, 45) for it in FORMATS), ("int8", 256)])
+def test_copied_rows_keep_their_bits(backend, format, width):
+    source, x = packed(backend, format, normal(70, width, seed=1)), normal(3, width)
     rows = np.random.default_rng(0).integers(0, 70, 50).tolist()
     copy = source.blank(50)
     copy.copy_rows(0, source, range(50))

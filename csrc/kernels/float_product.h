@@ -2,7 +2,7 @@
 //
 // Each *_product.h gives the same members: `Input`, one group of one row; `prepare`, which fills a
 // row's inputs and returns a factor for its results; and `accumulate`, which takes a tile of rows
-// through one block while each weight is in a register.
+// through one block while each weight is in a register, and reads ahead once for each group.
 #pragma once
 
 FORERUN_INLINE void load_group(const float* row, int width, int group, Floats* values) {
@@ -33,8 +33,9 @@ struct FloatProduct {
   }
 
   template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs,
-                                        Floats (*sums)[2]) {
+  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2],
+                                        ReadAhead& ahead) {
+    ahead.step();
     _Pragma("GCC unroll 4") for (int input = 0; input < kGroup; ++input) {
       const Floats weights[] = {block.get(input, 0), block.get(input, 1)};
       FORERUN_UNROLL

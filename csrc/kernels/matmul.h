@@ -28,10 +28,9 @@ __attribute__((noinline)) void multiply_tile(const typename Product::Block* bloc
   FORERUN_UNROLL
   for (int row = 0; row < Rows; ++row)
     sums[row][0] = results[row][0], sums[row][1] = results[row][1];
-  for (int group = 0; group < count; ++group) {
-    ahead.step();
-    Product::template accumulate<Rows>(blocks[group], inputs + group * Product::kTileRows, sums);
-  }
+  for (int group = 0; group < count; ++group)
+    Product::template accumulate<Rows>(blocks[group], inputs + group * Product::kTileRows, sums,
+                                       ahead);
   FORERUN_UNROLL
   for (int row = 0; row < Rows; ++row)
     results[row][0] = sums[row][0], results[row][1] = sums[row][1];
@@ -58,10 +57,12 @@ template <class Product>
 void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTask& task) {
   constexpr int kTile = Product::kTileRows;
   constexpr int kBlockBytes = sizeof(typename Product::Block);
+  constexpr int kParts = Product::Block::kInputs / kGroup;
   // All tiles pass over one stretch of a panel while it is in the first-level cache.
   const int stretches = larger(1, (matrix.groups * kBlockBytes + 4096) / 8192);
   const int stretch = (matrix.groups + stretches - 1) / stretches;
   const int tiles = (task.rows + kTile - 1) / kTile;
+  const int ahead_bytes = task.rows == 1 && one_row_needs_no_help() ? 0 : kBlockBytes / kParts;
   Floats sums[kMaxBlockRows][2];
   for (int panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
     for (int row = 0; row < task.rows; ++row) sums[row][0] = sums[row][1] = Floats{};
@@ -76,7 +77,7 @@ void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTa
         with_rows<kTile>(task.rows - row, [&](auto height) {
           multiply_tile<Product, height.value>(
               blocks, count, inputs, sums + row,
-              ReadAhead::share(next, count, kBlockBytes, tile, tiles));
+              ReadAhead::share(next, count * kParts, ahead_bytes, tile, tiles));
         });
       }
     }

@@ -1,32 +1,42 @@
-// The Walsh-Hadamard transform of one group. It is orthogonal and its own inverse, so mixing both
-// weights and inputs leaves their product as it was, while an outlier is spread over the group.
+// The Walsh-Hadamard transform of one block's inputs. It is orthogonal and its own inverse, so
+// mixing both weights and inputs leaves their product as it was, while an outlier is spread out.
 #pragma once
 
 constexpr float kMixScale = 0.176776695f;  // kGroup ** -0.5
 
-template <int Count>
-FORERUN_INLINE void mix_vectors(Floats* values) {
+template <int Count, int Stride = 1>
+FORERUN_INLINE void mix_vectors(Floats* values, float scale) {
   FORERUN_UNROLL
   for (int distance = 1; distance < Count; distance *= 2) {
     FORERUN_UNROLL
     for (int i = 0; i < Count; ++i) {
       if (i & distance) continue;
-      const Floats a = values[i], b = values[i + distance];
-      values[i] = a + b, values[i + distance] = a - b;
+      const Floats a = values[i * Stride], b = values[(i + distance) * Stride];
+      values[i * Stride] = a + b, values[(i + distance) * Stride] = a - b;
     }
   }
   FORERUN_UNROLL
-  for (int i = 0; i < Count; ++i) values[i] *= kMixScale;
+  for (int i = 0; i < Count; ++i) values[i * Stride] *= scale;
 }
 
-// For a group that lies along the lanes.
-FORERUN_INLINE void mix_group(Floats* values) {
-  FORERUN_UNROLL
-  for (int i = 0; i < kGroupVectors; ++i) {
+// For inputs that each have a vector, or that share vectors whose lanes are already mixed.
+template <int Inputs, int GroupVectors = kGroup>
+FORERUN_INLINE void mix_block(Floats* values) {
+  static_assert(Inputs == kGroup || Inputs == 4 * kGroup);
+  for (int group = 0; group < Inputs / kGroup; ++group)
+    mix_vectors<GroupVectors>(values + group * GroupVectors, kMixScale);
+  if constexpr (Inputs > kGroup)
+    for (int i = 0; i < GroupVectors; ++i) mix_vectors<4, GroupVectors>(values + i, 0.5f);
+}
+
+// For inputs that lie along the lanes.
+template <int Inputs>
+FORERUN_INLINE void mix_lanes(Floats* values) {
+  for (int i = 0; i < Inputs / kLanes; ++i) {
     FORERUN_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2)
       values[i] = exchange(values[i], distance) +
                   ((lane_numbers() & distance) != 0 ? -values[i] : values[i]);
   }
-  mix_vectors<kGroupVectors>(values);
+  mix_block<Inputs, kGroupVectors>(values);
 }

@@ -92,8 +92,9 @@ struct IntegerProduct {
   }
 
   template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs,
-                                        Floats (*sums)[2]) {
+  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2],
+                                        ReadAhead& ahead) {
+    ahead.step();
     Words totals[Rows][2];
     FORERUN_UNROLL
     for (int part = 0; part < kParts; ++part) {

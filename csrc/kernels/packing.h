@@ -56,12 +56,16 @@ bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count
   const int size = source == Format::f32 ? 4 : 2;
   ReadAhead next_strip{reinterpret_cast<uintptr_t>(rows) + size_t(kLanes) * matrix.inputs * size,
                        kLanes * kGroup * size};
+  constexpr int kInputs = Product::Block::kInputs, kParts = kInputs / kGroup;
   for (int group = 0; group < matrix.groups; ++group) {
-    Floats values[kGroup];
-    next_strip.step();
-    read_group(static_cast<const char*>(rows), count, matrix.inputs, group, source, values);
+    Floats values[kInputs];
+    for (int part = 0; part < kParts; ++part) {
+      next_strip.step();
+      read_group(static_cast<const char*>(rows), count, matrix.inputs, group * kParts + part,
+                 source, values + part * kGroup);
+    }
     for (Floats value : values) broken |= (Words(value) & 0x7f800000u) == 0x7f800000u;
-    if (Product::kMixed) mix_vectors<kGroup>(values);
+    if (Product::kMixed) mix_block<kInputs>(values);
     panel_of<Product>(matrix, strip / 2)[group].put(values, strip % 2);
   }
   return sum_of_lanes(broken) == 0;
@@ -69,17 +73,18 @@ bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count
 
 template <class Product>
 void read_column(const MatrixView& matrix, int column, float* weights) {
+  constexpr int kInputs = Product::Block::kInputs;
   const int strip = column / kLanes;
   for (int group = 0; group < matrix.groups; ++group) {
     const auto& block = panel_of<Product>(matrix, strip / 2)[group];
-    Floats values[kGroupVectors];
+    Floats values[kInputs / kLanes];
     FORERUN_UNROLL
-    for (int input = 0; input < kGroup; ++input)
+    for (int input = 0; input < kInputs; ++input)
       values[input / kLanes][input % kLanes] = block.get(input, strip % 2)[column % kLanes];
-    if (Product::kMixed) mix_group(values);
-    const int start = group * kGroup;
+    if (Product::kMixed) mix_lanes<kInputs>(values);
+    const int start = group * kInputs;
     __builtin_memcpy(weights + start, values,
-                     sizeof(float) * smaller(kGroup, matrix.inputs - start));
+                     sizeof(float) * smaller(kInputs, matrix.inputs - start));
   }
 }
 

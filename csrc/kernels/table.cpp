@@ -48,8 +48,12 @@ constexpr char kName[] = "portable";
 #include "centres.h"
 #if defined(FORERUN_AVX2) || defined(FORERUN_AVX512BW)
 #include "narrow_product.h"
+constexpr int kLongBlock = kGroup;
 #else
 #include "wide_product.h"
+// Scaling a block's sums takes a fifth of the multipliers' time at 32 inputs. Mixed, 128 that share
+// a scale are still closer to the true product than 32 unmixed.
+constexpr int kLongBlock = 4 * kGroup;
 #endif
 #include "matmul.h"
 #include "packing.h"
@@ -57,7 +61,8 @@ constexpr char kName[] = "portable";
 #include "attention.h"
 
 template <class Product, auto CopyStrip = nullptr>
-constexpr MatrixKernels kMatrix = {sizeof(typename Product::Block),
+constexpr MatrixKernels kMatrix = {Product::Block::kInputs,
+                                   sizeof(typename Product::Block),
                                    sizeof(typename Product::Input),
                                    Product::kTileRows,
                                    pack_strip<Product>,
@@ -82,6 +87,7 @@ const Kernels FORERUN_TABLE = {
     {kMatrix<FloatProduct<F32Block>>, kMatrix<FloatProduct<F16Block>>,
      kMatrix<FloatProduct<Bf16Block>>, kMatrix<IntegerProduct<IntegerBlock<8>, true>>,
      kStoredMatrix<IntegerBlock<4>>, kStoredMatrix<IntegerBlock<8>>, kStoredMatrix<CentredBlock>},
+    kMatrix<IntegerProduct<IntegerBlock<8, kLongBlock>, true>>,
     {kCache<float>, kCache<uint16_t>},
     rms_norm,
     rotate_halves,

@@ -22,6 +22,16 @@ constexpr int kFetchStride = 128;
 constexpr int kFetchStride = 64;
 #endif
 
+// One row in wide vectors runs far enough ahead for Zen's own prefetcher, which keeps more reads in
+// flight than prefetch instructions can, and which they disturb.
+FORERUN_INLINE bool one_row_needs_no_help() {
+#if defined(FORERUN_AVX512) && !defined(FORERUN_EMULATED)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // One tile's share of fetching the next stretch of memory. The tiles that reuse the present stretch
 // split that job, so that memory stays busy while the later ones compute. The address is an
 // integer since it may run past the data, where a prefetch does nothing.

@@ -1,4 +1,4 @@
-// How each format stores one block: kGroup inputs by two strips of kLanes columns.
+// How each format stores one block: kInputs inputs by two strips of kLanes columns.
 //
 // `put` and `get` take a strip as one vector for each input.
 #pragma once
@@ -19,6 +19,7 @@ void copy_lanes(Vector (&target)[Count][2], Column to, const Vector (&source)[Co
 }
 
 struct F32Block {
+  static constexpr int kInputs = kGroup;
   Floats weights[kGroup][2];
 
   FORERUN_INLINE Floats get(int input, int strip) const { return weights[input][strip]; }
@@ -31,6 +32,7 @@ struct F32Block {
 };
 
 struct F16Block {
+  static constexpr int kInputs = kGroup;
   Halves weights[kGroup][2];
 
   FORERUN_INLINE Floats get(int input, int strip) const { return widen(weights[input][strip]); }
@@ -44,6 +46,7 @@ struct F16Block {
 
 // The strips share each lane, so that one shift or one mask widens a weight.
 struct Bf16Block {
+  static constexpr int kInputs = kGroup;
   Words weights[kGroup];
 
   FORERUN_INLINE Floats get(int input, int strip) const {
@@ -65,13 +68,14 @@ struct Bf16Block {
 };
 
 // Weights as `(level - kZero) * scale`, with unsigned levels, as the byte products want them.
-template <int Bits>
+template <int Bits, int Inputs = kGroup>
 struct IntegerBlock {
+  static constexpr int kInputs = Inputs;
   static constexpr int kBits = Bits;
   static constexpr int kZero = 1 << (Bits - 1);
   static constexpr bool kCentred = false;
 
-  Words packed[kSteps * Bits / 8][2];
+  Words packed[Inputs / 4 * Bits / 8][2];
   Halves scales[2];
 
   FORERUN_INLINE Words levels(int step, int strip) const {
@@ -86,16 +90,20 @@ struct IntegerBlock {
 
   void put(const Floats* values, int strip) {
     const Floats scale = widen(narrow(best_scale(values))), inverse = reciprocal(scale);
-    Words levels[kSteps] = {};
-    FORERUN_UNROLL
-    for (int input = 0; input < kGroup; ++input)
-      levels[input / 4] |= (to_integers(clamp(values[input] * inverse)) + kZero) << input % 4 * 8;
+    Words levels[Inputs / 4];
+    for (int step = 0; step < Inputs / 4; ++step) {
+      Words word{};
+      FORERUN_UNROLL
+      for (int i = 0; i < 4; ++i)
+        word |= (to_integers(clamp(values[4 * step + i] * inverse)) + kZero) << 8 * i;
+      levels[step] = word;
+    }
     put_levels(levels, scale, Floats{}, strip);
   }
 
   void put_levels(const Words* levels, Floats scale, Floats, int strip) {
     scales[strip] = narrow(scale);
-    for (int i = 0; i < kSteps * Bits / 8; ++i)
+    for (int i = 0; i < Inputs / 4 * Bits / 8; ++i)
       packed[i][strip] = Bits == 8 ? levels[i] : levels[2 * i] | levels[2 * i + 1] << 4;
   }
 
@@ -114,7 +122,7 @@ struct IntegerBlock {
   // scales around that one are each refitted by least squares, and the closest fit wins.
   static Floats best_scale(const Floats* values) {
     Floats high{}, low{};
-    for (int input = 0; input < kGroup; ++input)
+    for (int input = 0; input < Inputs; ++input)
       high = larger(high, values[input]), low = smaller(low, values[input]);
     const Floats extreme = high > -low ? high : low;
     Floats best = extreme / float{-kZero};
@@ -124,7 +132,7 @@ struct IntegerBlock {
     for (float reach : kReaches) {
       const Floats inverse = reciprocal(extreme) * -reach;
       Floats cross{}, square{};
-      for (int input = 0; input < kGroup; ++input) {
+      for (int input = 0; input < Inputs; ++input) {
         const Floats level = rounded(clamp(values[input] * inverse));
         const Floats weighted = level * magnitude(values[input]);
         cross = multiply_add(weighted, values[input], cross);
