@@ -311,7 +311,7 @@ def test_chat_keeps_and_clears_the_conversation(forerun, model, prompt_of):
 
 
 def test_chat_goes_on_without_a_refused_turn(forerun, model, prompt_of):
-    stdin = b"a\n" + b"x" * 600 + b"\n\xff\n/claer\nb\n"
+    stdin = b"a\n" + b"x" * 600 + b"\n\xff\n/context\nb\n"
     ran = forerun("chat", model, "--json", *SHORT, stdin=stdin)
     first, second = ran.rows
     said = ("assistant", first["outputs"][0]["text"])
@@ -319,6 +319,7 @@ def test_chat_goes_on_without_a_refused_turn(forerun, model, prompt_of):
     for line, words in zip(ran.err[1:-1], ["/clear forgets", "UTF-8", "no command"], strict=True):
         assert line.startswith("error: ")
         assert words in line
+    assert "/clear forgets" not in ran.err[-2]
     assert ran.status == 1
 
 

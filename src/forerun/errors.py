@@ -12,6 +12,10 @@ class ModelError(ForerunError):
     """A model cannot be found, read or run."""
 
 
+class NoTemplateError(ModelError):
+    """A conversation was given to a model that has no chat template."""
+
+
 class DeviceError(ForerunError):
     """A device, its driver or the package that runs it is missing or fails."""
 
@@ -30,6 +34,10 @@ class OptionError(ForerunError, ValueError):
 
 class PromptError(ForerunError, ValueError):
     """A prompt or a conversation is malformed or too long."""
+
+
+class ContextError(PromptError):
+    """A prompt leaves no room in the model's context."""
 
 
 def one_line(error: Exception) -> str:

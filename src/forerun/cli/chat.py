@@ -11,7 +11,7 @@ from forerun.cli.loading import load
 from forerun.cli.prompts import Framing, Message, require_utf8
 from forerun.cli.reply import Reply
 from forerun.config import EngineConfig, SamplingParams
-from forerun.errors import PromptError
+from forerun.errors import ContextError, PromptError
 
 COMMANDS = "/clear starts over, and /exit or Ctrl-D ends the chat"
 
@@ -46,7 +46,7 @@ def chat(
             require_utf8(line, "the message")
             reply.print(driver, framing.conversation(asked), params, as_json)
         except PromptError as error:
-            crowded = history and "context" in str(error)
+            crowded = history and isinstance(error, ContextError)
             terminal.error(f"{error}{'; /clear forgets the earlier turns' if crowded else ''}")
             failed = True
             continue

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.errors import ForerunError, OptionError, PromptError
+from forerun.errors import ForerunError, NoTemplateError, OptionError, PromptError
 
 Message = dict[str, Any]
 
@@ -21,7 +21,7 @@ def require_utf8(text: str, what: str) -> str:
 
 def explain(error: ForerunError) -> str:
     """The error's message, with the command line's way around a missing chat template."""
-    hint = ", with `forerun generate --raw`" if "has no chat template" in str(error) else ""
+    hint = ", with `forerun generate --raw`" if isinstance(error, NoTemplateError) else ""
     return f"{error}{hint}"
 
 

@@ -15,7 +15,7 @@ import typer
 from forerun.cli import jsontext, scaling, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
-from forerun.errors import ModelError, OptionError, PromptError
+from forerun.errors import ModelError, NoTemplateError, OptionError, PromptError
 
 if TYPE_CHECKING:
     from forerun.engine.request import Intake
@@ -129,8 +129,10 @@ def _read_template(given: str) -> str:
             "--chat-template", {"default": given if is_text else Path(given)}, {}
         )
         return template.source(with_tools=False)
+    except NoTemplateError:
+        raise OptionError("--chat-template is empty") from None
     except ModelError as error:
-        raise OptionError(str(error) if error.__cause__ else "--chat-template is empty") from None
+        raise OptionError(str(error)) from None
 
 
 def _try_template(tokenizer: "Tokenizer") -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from forerun.config import SamplingParams
 from forerun.config.checks import brief
-from forerun.errors import OptionError, PromptError
+from forerun.errors import ContextError, OptionError, PromptError
 from forerun.outputs import Delta
 from forerun.sampling.grammar import Constraint, Grammars
 from forerun.text import Tokenizer
@@ -91,7 +91,7 @@ class Intake:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenizing takes far more time and memory than the text itself.
         if len(text) > self.max_len * self.tokenizer.longest_token_chars:
-            raise PromptError(
+            raise ContextError(
                 f"the prompt has {len(text)} characters, too many for the context of "
                 f"{self.max_len} tokens"
             )
@@ -101,7 +101,7 @@ class Intake:
         if not ids:
             raise PromptError("the prompt is empty")
         if len(ids) > self.max_len:
-            raise PromptError(
+            raise ContextError(
                 f"the prompt has {len(ids)} tokens, more than the context of {self.max_len}"
             )
         return tuple(self._integers(ids))
@@ -120,7 +120,7 @@ class Intake:
     def _reply_room(self, prompt_length: int, max_tokens: int | None, min_tokens: int) -> int:
         room = self.max_len - prompt_length
         if room == 0 and max_tokens != 0:
-            raise PromptError(
+            raise ContextError(
                 f"the prompt fills the whole context of {self.max_len} tokens, "
                 "which leaves no room for a reply"
             )

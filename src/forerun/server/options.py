@@ -9,7 +9,7 @@ from pydantic import Field
 
 from forerun.config import SamplingParams, StructuredOutputsParams
 from forerun.config.structured import structured_outputs
-from forerun.errors import ModelError, OptionError, PromptError
+from forerun.errors import ContextError, ModelError, OptionError, PromptError
 from forerun.server import limits
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
@@ -234,7 +234,7 @@ def blaming(prompt_field: str) -> Iterator[None]:
     except OptionError as error:
         raise error_about(error.option, error) from None
     except (PromptError, ModelError) as error:
-        code = "context_length_exceeded" if " context of " in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, ContextError) else None
         raise error_about(prompt_field, error, code) from None
 
 

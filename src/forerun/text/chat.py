@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from forerun.errors import ModelError, PromptError, one_line
+from forerun.errors import ModelError, NoTemplateError, PromptError, one_line
 
 
 class ChatTemplate:
@@ -59,7 +59,7 @@ class ChatTemplate:
         except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
             reason = one_line(error)
             raise ModelError(f"{self._model}: cannot read the chat template: {reason}") from error
-        raise ModelError(f"{self._model} has no chat template; give it a plain prompt instead")
+        raise NoTemplateError(f"{self._model} has no chat template; give it a plain prompt instead")
 
 
 def read_messages(messages: object) -> list[dict[str, Any]]:
