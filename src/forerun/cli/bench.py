@@ -1,19 +1,19 @@
 """`forerun bench`."""
 
 import dataclasses
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from forerun.cli import jsontext, results, rows, terminal
+from forerun.cli import jsontext, results, terminal
+from forerun.cli.cases import Case, read_cases
 from forerun.cli.loading import load
 from forerun.cli.prompts import Framing
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import brief, integer
-from forerun.errors import OptionError, PromptError
+from forerun.errors import OptionError, PromptError, needing_extra
 
 if TYPE_CHECKING:
     from forerun.driver import Driver
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
 
 OWN_PROMPTS = Path(__file__).parents[1] / "bench" / "prompts.jsonl"
 MAX_TOKENS = 96
-
-
-class Case(NamedTuple):
-    line: int
-    category: str
-    prompt: Any
-    params: SamplingParams
 
 
 def bench(
@@ -86,43 +79,6 @@ def bench(
     raise typer.Exit(0 if report["identical"] else 1)
 
 
-def read_cases(source: str, params: SamplingParams, framing: Framing) -> list[Case]:
-    """One from each category in turn, so that any first few are a fair sample."""
-    cases = []
-    with rows.open_lines(source) as lines:
-        for number, line in rows.numbered(lines):
-            try:
-                row = rows.parse(line)
-                category = " ".join(str(row.pop("category", "prompts")).split())
-                cases.append(
-                    Case(number, category, *rows.interpret(_first_turn(row), params, framing))
-                )
-            except (PromptError, OptionError) as error:
-                raise PromptError(f"{source}, line {number}: {error}") from None
-    if not cases:
-        raise PromptError(f"{source} holds no prompts")
-    seen: Counter[str] = Counter()
-    turns = {}
-    for case in cases:
-        turns[case.line] = seen[case.category]
-        seen[case.category] += 1
-    return sorted(cases, key=lambda case: turns[case.line])
-
-
-def _first_turn(row: dict[str, Any]) -> dict[str, Any]:
-    """Also takes the prompts of Spec-Bench, MT-Bench and OpenAI's batches, without the rest."""
-    match row:
-        case {"body": {"messages": messages} | {"input": list(messages)}}:
-            return {"messages": messages}
-        case {"body": {"prompt": text} | {"input": text}}:
-            return {"prompt": text}
-        case {"turns": [first, *_]}:
-            return {"prompt": first}
-        case {"turns": other}:
-            raise PromptError(f"turns must be a list of texts, not {brief(other)}")
-    return row
-
-
 def _distinct_requests(driver: "Driver", cases: Sequence[Case]) -> list[tuple[str, "Request"]]:
     requests: dict[tuple[int, ...], tuple[str, Request]] = {}
     for case in cases:
@@ -158,10 +114,8 @@ def _measure(
 
 def _plotter(path: str) -> Callable[[dict[str, Any]], None]:
     """Checks now what would otherwise fail after the whole run."""
-    try:
+    with needing_extra("plot", "--plot", OptionError):
         from forerun.bench import plot
-    except ModuleNotFoundError:
-        raise OptionError("--plot needs matplotlib: pip install matplotlib") from None
     if Path(path).suffix[1:].lower() not in plot.FORMATS:
         raise OptionError(f"--plot needs a name that ends in .png, .svg or .pdf, not {brief(path)}")
     if not Path(path).parent.is_dir():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forerun.cli import interrupts, terminal
-from forerun.cli.bench import read_cases
+from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import number
