@@ -207,7 +207,9 @@ def test_smollm2(tmp_path):
     text = "It's 12345 km\n\n  to Zürich, 東京 🙂<|im_end|><repo_name>x  = [1,20];\t\r\n"
     chat = [{"role": "user", "content": text}]
     assert ours.encode(text) == theirs.encode(text)
-    assert ours.encode_chat(chat) == theirs.encode_chat(chat)
+    prompt = theirs.render_chat(chat)
+    assert ours.render_chat(chat) == prompt
+    assert ours.encode(prompt, False) == theirs.encode(prompt, False)
     assert ours.decode(range(ours.size)) == theirs.decode(range(theirs.size))
     assert ours.differing_token(theirs) is None
 

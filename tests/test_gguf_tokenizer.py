@@ -85,7 +85,8 @@ def test_every_end_of_turn_is_known(opened, tiny):
 def test_bos_and_eos_frame_only_a_plain_prompt(opened, keys, before, after):
     tokenizer = Tokenizer(opened(**keys).files)
     assert tokenizer.encode("sky") == [*before, *tokenizer.encode("sky", False), *after]
-    assert tokenizer.encode_chat([{"role": "user", "content": "sky"}])[0] == 1
+    chat = tokenizer.render_chat([{"role": "user", "content": "sky"}])
+    assert tokenizer.encode(chat, False)[0] == 1
 
 
 def test_an_ordinary_token_in_a_special_role_stays_text(opened, tiny):

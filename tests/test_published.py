@@ -22,7 +22,8 @@ MESSAGES = [{"role": "user", "content": "How cold is it in Oslo? And in 北京?"
 def test_prompt_ids(model):
     theirs = AutoTokenizer.from_pretrained(model)
     expected = theirs.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert Tokenizer(open_checkpoint(model).files).encode_chat(MESSAGES) == expected
+    ours = Tokenizer(open_checkpoint(model).files)
+    assert ours.encode(ours.render_chat(MESSAGES), False) == expected
 
 
 # Four bits cost a small model most: SmolLM2-135M is off by 1.0.

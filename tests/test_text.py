@@ -109,7 +109,8 @@ def assert_same_chat(folder: Path, **options: Any) -> None:
     options = {"add_generation_prompt": True, **options}
     oracle = AutoTokenizer.from_pretrained(folder)
     expected = oracle.apply_chat_template(CONVERSATION, return_dict=False, **options)
-    assert load(folder).encode_chat(CONVERSATION, **options) == expected
+    tokenizer = load(folder)
+    assert tokenizer.encode(tokenizer.render_chat(CONVERSATION, **options), False) == expected
 
 
 def test_ids_and_text_match_transformers(either: Path) -> None:
@@ -194,12 +195,12 @@ def test_a_missing_or_broken_template_stops_chat_alone(
     tokenizer = load(folder)
     assert tokenizer.decode(tokenizer.encode("blue")) == "blue"
     with pytest.raises(ModelError, match=f"{cause} chat template"):
-        tokenizer.encode_chat([USER])
+        tokenizer.render_chat([USER])
 
 
 def test_a_template_can_reject_a_conversation(folder: Path) -> None:
     with pytest.raises(PromptError, match="Roles must alternate"):
-        with_template(folder, DEMANDING).encode_chat([USER, USER])
+        with_template(folder, DEMANDING).render_chat([USER, USER])
 
 
 @pytest.mark.parametrize("template", ["{{ messages.__class__.__name__ }}", "{{ messages.pop() }}"])
@@ -237,7 +238,7 @@ def test_openai_message_shapes(folder: Path) -> None:
 )
 def test_a_malformed_message_is_named(folder: Path, messages: Any, named: str) -> None:
     with pytest.raises(PromptError, match=named):
-        load(folder).encode_chat(messages)
+        load(folder).render_chat(messages)
 
 
 def pieces(stream: TextStream, ids: list[int]) -> list[str]:

@@ -27,7 +27,6 @@ class Driver:
         self.engine, self.intake = load_engine(config, on_load)
         self.prepare = self.intake.prepare
         self.isa = self.engine.runner.backend.isa
-        self.max_model_len = self.engine.runner.max_len
         self._most_open = 2 * config.max_num_seqs
         self._lock = threading.Lock()
         self._ids = itertools.count()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from forerun.errors import ModelError
+from forerun.errors import ModelError, one_line
 from forerun.models.decoder import Decoder
 from forerun.models.families import ernie, glm, llama, mistral, qwen
 from forerun.models.settings import Settings
@@ -61,7 +61,7 @@ def _installed(settings: Settings, architecture: str) -> Family:
         try:
             family: Family = point.load()
         except Exception as error:  # importing a package can raise anything
-            reason = " ".join(f"{type(error).__name__}: {error}".split())
+            reason = f"{type(error).__name__}: {one_line(error)}"
             raise ModelError(f"cannot load {point.value}, for {architecture}: {reason}") from error
         return family
     known = sorted({*_families, *points.names} - _OLD_SPELLINGS.keys())

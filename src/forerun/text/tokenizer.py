@@ -84,15 +84,6 @@ class Tokenizer:
         variables = {**template_kwargs, "add_generation_prompt": add_generation_prompt}
         return self.template.render(messages, variables)
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        add_generation_prompt: bool = True,
-        **template_kwargs: Any,
-    ) -> list[int]:
-        text = self.render_chat(messages, add_generation_prompt, **template_kwargs)
-        return self.encode(text, add_special_tokens=False)  # the template writes its own
-
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens. Broken characters become U+FFFD."""
         data = bytearray()
