@@ -1,7 +1,9 @@
 """`generate --input`: resuming, and rows in OpenAI's form."""
 
+import errno
 import fcntl
 import json
+import os
 from functools import partial
 
 import pytest
@@ -94,6 +96,42 @@ def test_two_runs_cannot_share_an_output(job, target):
         assert job().err == [f"error: another run is writing {target}"]
 
 
+def test_a_file_system_with_no_locks(job, target, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    job()
+    assert len(essence(target)) == 4
+
+
+def test_rows_from_a_pipe_are_not_taken_for_a_deleted_job(job, whole, target, interrupt_after):
+    target.unlink()
+    read, write = os.pipe()
+    os.write(write, b'"other"\n{"prompt": "slow", "max_tokens": 200}')
+    os.close(write)
+    interrupt_after(lambda delta: delta.result)
+    with open(read), pytest.raises(KeyboardInterrupt):
+        job("--input", f"/dev/fd/{read}")
+    assert len(essence(target)) == 1
+    job()
+    assert essence(target) == whole
+
+
+def test_a_table_as_pandas_writes_it(forerun, tiny, jsonl):
+    row = {"prompt": "a", "seed": 7, "max_tokens": 3, "temperature": 1, "top_k": None}
+    rows = [row, row | {"seed": 7.0, "max_tokens": 3.0, "temperature": 1.0}]
+    rows += [row | {"max_tokens": 3.5}, row | {"seed": 2.0**53}]
+    exact, padded, half, rounded = forerun("generate", tiny, "--input", jsonl(*rows)).rows
+    assert padded["outputs"] == exact["outputs"]
+    assert "max_tokens" in half["error"] and "seed" in rounded["error"]
+
+
+def test_an_indented_array_is_named(forerun, tiny, jsonl):
+    source = jsonl(json.dumps([{"prompt": "a"}], indent=2).encode())
+    assert "no array around the rows" in forerun("generate", tiny, "--input", source).err[0]
+
+
 def call(url, **body):
     return {"custom_id": url, "method": "POST", "url": url, "body": {"model": "gpt", **body}}
 
@@ -128,6 +166,7 @@ def test_bad_rows_in_openais_form(forerun, tiny, jsonl):
         "url": call("/v1/embeddings", input="a"),
         "method": good | {"method": "GET"},
         "JSON object": good | {"body": []},
+        "body": good | {"body": None},
         "stream": call("/v1/completions", prompt="a", stream=True),
         "top_p": call("/v1/completions", prompt="a", top_p=2),
         "Unicode": call("/v1/completions", prompt="\ud800"),

@@ -79,7 +79,7 @@ def _task(
     task = PromptTask()
     try:
         fields = rows.parse(line)
-        if "body" in fields and ("url" in fields or "custom_id" in fields):
+        if len(fields.keys() & {"custom_id", "url", "body"}) > 1:
             from forerun.cli.openai_rows import OpenAiTask  # the server's imports are slow
 
             has_flags = (params, framing) != (SamplingParams(), Framing(None))

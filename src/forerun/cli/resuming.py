@@ -38,6 +38,8 @@ class Journal:
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ForerunError(f"another run is writing {output.name}") from None
+        except OSError:
+            pass  # some network file systems have no locks
 
     def read(
         self, config: EngineConfig, params: SamplingParams, framing: Framing, lines: TextIO
@@ -60,7 +62,9 @@ class Journal:
 
     def begin(self, earlier: Earlier) -> None:
         self._output.truncate(earlier.bytes)
-        if self._text and not earlier.bytes:
+        if not self._text:
+            self.finish()  # or the job that a stale file names would take these rows for its own
+        elif not earlier.bytes:
             self._path.write_text(self._text)
 
     def finish(self) -> None:

@@ -38,6 +38,8 @@ def preview(lines: TextIO) -> Iterator[tuple[int, str]]:
 def parse(line: str) -> dict[str, Any]:
     """The row's fields, less the null ones: tables are exported with a null in each gap."""
     require_utf8(line, "the row")
+    if line in ("[", "{"):
+        raise PromptError("each row must be whole on one line, with no array around the rows")
     try:
         row = jsontext.parse(line)
     except ValueError as error:
@@ -57,7 +59,8 @@ def interpret(
         if key not in _FIELDS:
             hint = suggestion(key, _FIELDS) or "; put data of your own in 'id'"
             raise OptionError(f"unknown field {brief(key)}{hint}", key)
-    params = dataclasses.replace(defaults, **{key: row[key] for key in _OPTIONS if key in row})
+    given = {key: _whole(row[key]) for key in _OPTIONS if key in row}
+    params = dataclasses.replace(defaults, **given)
     match [(key, row[key]) for key in _PROMPTS if key in row]:
         case [("prompt", str(text))]:
             return framing.text(text), params
@@ -68,3 +71,9 @@ def interpret(
         case [("prompt_token_ids", ids)]:
             return {"prompt_token_ids": ids}, params
     raise PromptError("a row must have exactly one of prompt, messages and prompt_token_ids")
+
+
+def _whole(value: Any) -> Any:
+    """pandas writes 40 as 40.0 in a column with gaps. From 2**53 on, it may have lost digits."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole else value
