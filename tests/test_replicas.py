@@ -32,6 +32,7 @@ class Fleet:
 
     def __init__(self):
         self.replicas, self.dying, self.dead, self.calls = {}, {}, set(), []
+        self.gap_seconds = 0
 
     def add(self, model, **options):
         name = f"r{len(self.replicas)}"
@@ -46,7 +47,8 @@ class Fleet:
         self.calls.append((name, sum(len(it.token_ids) for it in request.earlier)))
         if name in self.dead:
             return
-        sent = self.replicas[name].generate(pickle.loads(pickle.dumps(request)), 0, to=name)
+        request = pickle.loads(pickle.dumps(request))
+        sent = self.replicas[name].generate(request, self.gap_seconds, to=name)
         left = self.dying.get(name, -1)
         async with contextlib.aclosing(sent):
             async for message in sent:
@@ -95,6 +97,7 @@ def test_a_reply_survives_two_deaths(fleet, tiny, options, monkeypatch):
     assert essence(results) == essence(plain_llm(tiny).generate(prompt(9), params))
     names, given = zip(*fleet.calls[:3], strict=True)
     assert not failures and names == ("r0", "r1", "r2") and 0 == given[0] < given[1] < given[2]
+    assert 0 < results[0].metrics.time_to_first_token < results[0].metrics.total_time
 
 
 def test_a_request_that_kills_replicas_stops_at_the_third(fleet, tiny):
@@ -137,6 +140,14 @@ def test_a_slow_reader_gives_up_its_replica_and_loses_nothing(fleet, tiny, monke
     assert essence([deltas[-1].result]) == essence([expected]) and len(fleet.calls) > 1
     first = [token for it in deltas if it.index == 0 for token in it.token_ids]
     assert first == expected.outputs[0].token_ids
+
+
+def test_a_fast_reply_is_not_taken_for_a_slow_reader(fleet, tiny, monkeypatch):
+    fleet.add(tiny)
+    fleet.gap_seconds, sizes, deliver = 600, [], Relay.deliver
+    monkeypatch.setattr(Relay, "deliver", lambda *it: sizes.append(len(it[1])) or deliver(*it))
+    run(fleet.open(), [prompt(9)], dataclasses.replace(LONG, n=10, speculate=False))
+    assert max(sizes) <= streams.MOST_UNREAD < sum(sizes)
 
 
 def test_counters_outlive_a_replica(fleet, tiny):

@@ -37,6 +37,8 @@ class _Passage:
     given: Gathered = dataclasses.field(default_factory=Gathered)
     losses: int = 0  # of replicas that accepted it, since its last token
     task: asyncio.Task[None] | None = None  # while it is not paused
+    began: float = dataclasses.field(default_factory=time.monotonic)
+    time_to_first_token: float = 0.0
 
 
 class Relay(Dispatcher):
@@ -80,10 +82,8 @@ class Relay(Dispatcher):
         try:
             shunned: dict[str, float] = {}
             while True:
-                avoided = await self._wait_for_another(shunned)
-                with self._placement.place(
-                    passage.request, self.roster.members, avoided
-                ) as replica:
+                members, avoided = await self._wait_for_another(shunned)
+                with self._placement.place(passage.request, members, avoided) as replica:
                     await self._follow(id, passage, replica)
                 if id not in self._passages:
                     return
@@ -97,13 +97,14 @@ class Relay(Dispatcher):
             _log.exception("a request was lost on its way")
             self._fail(id, NoReplica("a replica could not be reached; the log gives the cause"))
 
-    async def _wait_for_another(self, shunned: dict[str, float]) -> set[str]:
-        """Gives those that are still shunned, once some replica is not."""
+    async def _wait_for_another(self, shunned: dict[str, float]) -> tuple[list[str], set[str]]:
+        """Gives the replicas and those that are still shunned, once some replica is not."""
         deadline = time.monotonic() + WAIT_SECONDS
         while (now := time.monotonic()) < deadline:
             avoided = {name for name, until in shunned.items() if until > now}
-            if not avoided.issuperset(self.roster.members):
-                return avoided
+            members = list(self.roster.members)  # read once, since another thread replaces them
+            if not avoided.issuperset(members):
+                return members, avoided
             await asyncio.sleep(_RETRY_SECONDS)
         raise NoReplica(f"no replica has been available for {WAIT_SECONDS:.0f} seconds")
 
@@ -115,10 +116,15 @@ class Relay(Dispatcher):
                 if isinstance(message, ForerunError):
                     raise message
                 losses = 1 if message else losses + 1
+                elapsed = time.monotonic() - passage.began
                 for delta in message:
                     passage.given.add(delta)
+                    passage.time_to_first_token = passage.time_to_first_token or elapsed
                     if delta.result:
                         del self._passages[id]
+                    if delta.result and request.earlier:  # its replica saw only the end of it
+                        delta.result.metrics.time_to_first_token = passage.time_to_first_token
+                        delta.result.metrics.total_time = elapsed
                 self.deliver([dataclasses.replace(it, prompt_index=id) for it in message])
         passage.losses = losses  # which a pause does not reach
 

@@ -16,9 +16,11 @@ from forerun.errors import ForerunError
 from forerun.outputs import Delta
 from forerun.replicas.identity import Identity, identify
 from forerun.server.service import Service
-from forerun.server.streams import Gauges
+from forerun.server.streams import MOST_UNREAD, Gauges
 
 Message = list[Delta] | ForerunError
+
+_MOST_HELD = MOST_UNREAD // 4  # or one message could make the front take its reader for a slow one
 
 
 class Terms(NamedTuple):
@@ -85,7 +87,8 @@ class Replica:
             with self._service.submit([request]) as stream:
                 async for deltas in stream:
                     held += deltas
-                    if (now := time.monotonic()) >= due or held[-1].result:
+                    now = time.monotonic()
+                    if now >= due or held[-1].result or len(held) >= _MOST_HELD:
                         yield held
                         held, due = [], now + gap_seconds
         except ForerunError as error:
