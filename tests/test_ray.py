@@ -9,12 +9,14 @@ import socket
 import subprocess
 import sys
 import urllib.request
+from unittest.mock import Mock, patch
 
 import openai
 import psutil
 import pytest
 
-from forerun import SamplingParams
+from forerun import ForerunError, SamplingParams
+from forerun.replicas.cluster import joined
 from harness import plain_llm, prompt
 from live_server import wait_until
 from test_cli_process import start
@@ -161,7 +163,8 @@ def test_a_job_on_a_cluster_is_interrupted_and_resumes(
         with started(environment, *job, stderr=subprocess.PIPE) as second:
             errors = second.communicate(timeout=240)[1]
         assert second.returncode == 1 and re.search(r"resuming with [1-3]?\d rows? done", errors)
-        cluster.communicate(timeout=60)
+        cluster.terminate()
+        assert cluster.wait(60) == 128 + signal.SIGTERM
 
     def essence(path):
         rows = map(json.loads, path.read_text().splitlines())
@@ -176,12 +179,35 @@ def test_a_job_on_a_cluster_is_interrupted_and_resumes(
         ("serve M --ray-address auto", "needs --replicas"),
         ("serve M --replicas 0", "--replicas"),
         ("serve M --replicas 2 --ray-address local", "must name a cluster"),
+        ("serve M --replicas 2 --ray-address ray://127.0.0.1:10001", "no URL"),
         ("generate M hi --replicas 2", "needs --input"),
     ],
 )
 def test_a_bad_flag_is_one_line(forerun, arguments, cause):
     ran = forerun(*arguments.split())
     assert ran.status == 2 and len(ran.err) == 1 and cause in ran.err[0]
+
+
+def test_a_closed_port_is_refused_before_ray_tries_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", object())
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        with (
+            pytest.raises(ForerunError, match=f"cannot join Ray at {address}: .*refused"),
+            joined(address, 1),
+        ):
+            pass
+
+
+def test_a_private_ray_that_cannot_start_is_an_error_for_users(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", Mock(init=Mock(side_effect=Exception("late\nmore"))))
+    with (
+        patch.dict(os.environ),
+        pytest.raises(ForerunError, match=r"^cannot start Ray: late$"),
+        joined(None, 1),
+    ):
+        pass
 
 
 def test_a_missing_extra_is_one_line(model):

@@ -37,6 +37,11 @@ class Scale(NamedTuple):
             raise OptionError("--ray-address needs --replicas")
         if address == "" or address == "local":
             raise OptionError("--ray-address must name a cluster; leave it out for a private one")
+        if address and "://" in address:  # Ray Client, which cannot stream, or the dashboard
+            raise OptionError(
+                "--ray-address takes the head node's HOST:PORT, or auto, and no URL; "
+                "run the command on a node of the cluster"
+            )
         return cls(replicas, address) if replicas else None
 
     @contextlib.contextmanager

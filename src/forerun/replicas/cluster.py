@@ -4,11 +4,15 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
+import socket
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from forerun.backends.cpu.limits import usable_cores
 from forerun.config import EngineConfig
@@ -17,6 +21,7 @@ from forerun.errors import ForerunError, OptionError
 # Only requests and deltas pass through the store.
 _PRIVATE: dict[str, Any] = {"include_dashboard": False, "object_store_memory": 256 << 20}
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+_KNOCK_SECONDS = 10.0
 
 
 def prepare(address: str | None) -> None:
@@ -38,17 +43,21 @@ def joined(address: str | None, replicas: int) -> Iterator[dict[str, str]]:
 
     passed = {name: os.environ[name] for name in ["FORERUN_ISA"] if name in os.environ}
     with contextlib.ExitStack() as stack:
-        if address is None:
-            passed["HOME"] = str(Path.home())
-            with _home_of_its_own(Path(stack.enter_context(tempfile.TemporaryDirectory()))):
-                ray.init("local", num_cpus=replicas, **_PRIVATE, **_QUIET)
-        else:
-            try:
+        try:
+            if address is None:
+                passed["HOME"] = str(Path.home())
+                with _home_of_its_own(Path(stack.enter_context(tempfile.TemporaryDirectory()))):
+                    ray.init("local", num_cpus=replicas, **_PRIVATE, **_QUIET)
+            else:
+                _knock(address)
                 ray.init(address, **_QUIET)
-            except Exception as error:  # Ray has no one type for these
-                reason = str(error).strip().partition("\n")[0]
-                raise ForerunError(f"cannot join Ray at {address}: {reason}") from error
+        except Exception as error:  # Ray has no one type for these
+            attempt = "start Ray" if address is None else f"join Ray at {address}"
+            reason = str(error).strip().partition("\n")[0]
+            raise ForerunError(f"cannot {attempt}: {reason}") from error
         stack.callback(ray.shutdown)
+        # Ray's own handler prints a stack dump, as for a crash.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         yield passed
 
 
@@ -79,6 +88,13 @@ def share_out(config: EngineConfig, replicas: int, is_private: bool) -> tuple[in
     while not config.threads and room(threads + 1) >= replicas:
         threads += 1
     return threads, {"num_cpus": threads, "num_gpus": gpus}
+
+
+def _knock(address: str) -> None:
+    """Ray would go on trying a closed port for a quarter of an hour."""
+    parts = urlsplit(f"//{address}")
+    if parts.port is not None:
+        socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
 
 
 @contextlib.contextmanager
