@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from forerun import LLM, SamplingParams
-from forerun.cli.bench import read_cases
+from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
 from forerun.engine.engine import Engine
 

@@ -231,6 +231,10 @@ def test_openai_message_shapes(folder: Path) -> None:
         (USER, "must be a list"),
         ([USER, "hello"], r"messages\[1\] must be an object"),
         ([USER, {"content": "hello"}], r"messages\[1\] needs a role"),
+        (
+            [{"role": "User", "content": "hello"}],
+            r"messages\[0\] has the role 'User'; write 'user'",
+        ),
         ([{"role": "user"}], r"messages\[0\] needs content"),
         ([{"role": "user", "content": 3}], r"messages\[0\] needs content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], r"messages\[0\]\.content\[0\]"),

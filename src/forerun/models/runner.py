@@ -15,7 +15,7 @@ from forerun.models.weights import Progress, Quantization, Weights
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable, pages_for
 
 _WORKING_BYTES = 128 << 20  # activations and logits
-_BITS = {None: 32.0, "int8": 8.5, "int4": 4.5}
+_BITS = {None: 32.0, "int8": 8.125, "int4": 4.5}  # at least
 
 
 class Runner(PassRunner):

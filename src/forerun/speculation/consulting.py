@@ -60,7 +60,7 @@ class Consultant:
         seconds_by_rows = self._costs.seconds(first_row) + self._costs.extra_seconds(
             first_row, _MOST_ROWS, keys / len(ready)
         )
-        pass_prices = (seconds_by_rows * prices.tokens_per_second).tolist()
+        pass_prices = (seconds_by_rows * prices.pass_rate).tolist()
         for _ in range(self._most_passes):
             wanted, load = self._choose(ready, plan, pass_prices)
             if not wanted:
@@ -105,8 +105,7 @@ class Consultant:
                 )
                 steps = _expected_tokens(tree.reply) * (1 - self._agreement.rate * 0.9)
                 price = (
-                    self._costs.seconds(_reading(tree.reply, backlog, backlog))
-                    * prices.tokens_per_second
+                    self._costs.seconds(_reading(tree.reply, backlog, backlog)) * prices.pass_rate
                 )
                 # A batch changes as replies come and go, so there the reading must pay twice over.
                 if each_step * steps <= price * min(len(trees), 2):
@@ -220,7 +219,7 @@ def _reading(reply: Reply, backlog: int, count: int) -> Load:
 def _pass_price(costs: CostCurve, trees: Sequence[Tree], prices: Prices) -> float:
     """Each tree's share of a pass with one row for each, in tokens."""
     seconds = costs.seconds(Load.of((1, len(tree.reply.tokens)) for tree in trees))
-    return seconds * prices.tokens_per_second / len(trees)
+    return seconds * prices.pass_rate / len(trees)
 
 
 def _best_rate(node: Node) -> float:

@@ -8,7 +8,7 @@ from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.family import describe, refuse_quantized
 from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
-from forerun.models.heads.head import Head
+from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.heads.trained import VERSION_KEY, TrainedHead
 from forerun.models.opening import open_checkpoint
@@ -59,9 +59,7 @@ def find_drafter(
     if method == "eagle3":
         other.require(is_eagle3(other), "this is not an EAGLE-3 head")
         return Eagle3Head(other, target)
-    for key, wanted in (("hidden_size", target.hidden), ("vocab_size", target.vocab_size)):
-        found = other.integer(key, wanted)
-        other.require(found == wanted, f"the head's {key} is {found}, and the model's is {wanted}")
+    require_fit(other, target)
     return _mtp_head(other, target)
 
 

@@ -10,6 +10,9 @@ from forerun.speculation.cost import Array
 from forerun.speculation.tree import Node, Tree
 
 _LEAST_CHANCE = 0.01
+# A drafter's passes run in the hard stretches of a text, where a token saves far more time than in
+# the copied runs that raise the going rate.
+_MOST_SPEEDUP_FOR_PASSES = 1.5
 
 
 class Prices:
@@ -19,9 +22,9 @@ class Prices:
     be, is what gives the most tokens a second over many steps.
     """
 
-    def __init__(self, extra_seconds: Array, tokens_per_second: float) -> None:
-        self.tokens_per_second = tokens_per_second
-        self.totals: list[float] = (extra_seconds * tokens_per_second).tolist()  # by count of rows
+    def __init__(self, extra_seconds: Array, plain_rate: float, speedup: float = 1) -> None:
+        self.pass_rate = plain_rate * min(speedup, _MOST_SPEEDUP_FOR_PASSES)  # tokens a second
+        self.totals: list[float] = (extra_seconds * plain_rate * speedup).tolist()  # by rows
         # The least chance that can pay after each count of rows is the best price of any run of
         # further rows, since the first row of a tile is dear and the rest are cheap.
         self.bars = [math.inf] * len(self.totals)

@@ -121,10 +121,9 @@ class Speculator:
         if self._costs.is_unsure(plain):
             return {}
         context = sum(len(tree.reply.tokens) for tree in trees) / len(trees)
-        rate = self._ledger.speedup(len(replies)) / self._token_seconds(plain)
         # A large batch has too little to gain from a cheaper row to go hoping for one.
         extra = self._costs.extra_seconds(load, most_rows, context, hope=1 / len(replies))
-        prices = Prices(extra, rate)
+        prices = Prices(extra, 1 / self._token_seconds(plain), self._ledger.speedup(len(replies)))
         plan = plan_by_price(trees, prices)
         # A prompt in this step is waiting for its first token, which a draft model must not delay.
         if self._consultant and load.rows == len(replies):

@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import ModelError, NoTemplateError, PromptError, one_line
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 class ChatTemplate:
     """A model's templates by name. Each is text or a file, and is compiled on first use."""
@@ -75,6 +77,9 @@ def _read_message(message: object, where: str) -> dict[str, Any]:
     turn = {key: value for key, value in message.items() if value is not None}
     if not isinstance(turn.get("role"), str) or not turn["role"]:
         raise PromptError(f"{where} needs a role, such as 'user'")
+    # A template may have roles of its own, but it would take a near miss for one of those.
+    if (meant := turn["role"].lower().strip(" .:\t\r\n")) in _ROLES and meant != turn["role"]:
+        raise PromptError(f"{where} has the role {turn['role']!r}; write {meant!r}")
     may_be_silent = turn.get("tool_calls") or turn.get("reasoning_content")
     content = turn.get("content", "" if may_be_silent else turn.get("refusal"))
     if isinstance(content, list | tuple):

@@ -10,7 +10,7 @@ from forerun.models.attention import Attention, AttentionShape
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder, Layer
 from forerun.models.feed_forward import Mlp
-from forerun.models.heads.head import Head
+from forerun.models.heads.head import Head, require_fit
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
@@ -40,15 +40,7 @@ class Eagle3Head(Head):
         own.only("num_hidden_layers", 1)
         own.only("hidden_act", "silu", "swish")
         own.only("use_aux_hidden_state", True)
-        for key, wanted in (
-            ("hidden_size", target.hidden),
-            ("target_hidden_size", target.hidden),
-            ("vocab_size", target.vocab_size),
-        ):
-            found = own.integer(key, wanted)
-            own.require(
-                found == wanted, f"the head's {key} is {found}, and the model's is {wanted}"
-            )
+        require_fit(own, target, "target_hidden_size")
         # Heads are trained on states in the order of their layers, however the list is written.
         self._taps = sorted(own.integers(_TAPS) or [2, target.depth // 2, target.depth - 3])
         own.require(

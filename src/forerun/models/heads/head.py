@@ -14,7 +14,16 @@ from forerun.backends.contract import Cache, Floats, Matrix, Ops, Tensor
 from forerun.models.attention import AttentionShape
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder, Layer
+from forerun.models.settings import Settings
 from forerun.models.weights import Weights
+
+
+def require_fit(own: Settings, target: Decoder, *other_widths: str) -> None:
+    """Any of the target's sizes that a head's config gives must be right."""
+    widths = dict.fromkeys(("hidden_size", *other_widths), target.hidden)
+    for key, wanted in (widths | {"vocab_size": target.vocab_size}).items():
+        found = own.integer(key, wanted)
+        own.require(found == wanted, f"the head's {key} is {found}, and the model's is {wanted}")
 
 
 class Head(ABC):
