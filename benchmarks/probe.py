@@ -32,7 +32,11 @@ class Probe:
         self.isa = self.llm.isa
         self._runner = runner = self.llm._driver.engine.runner
         self.weight_bytes = runner.weight_bytes
-        self.weight_count = runner.model.weight_count
+        model = runner.model
+        # A prompt's tokens skip the vocabulary, and the last layer once it has their keys.
+        layers = sum(kind.weight_count(model.hidden) for kind in model.feed_forwards[:-1])
+        self.prefill_products = layers + model.depth * model.attention.weight_count
+        self.prefill_products -= model.hidden * model.attention.heads * model.attention.head_dim
         self.kv_bytes_per_token = runner.page_bytes // PAGE_TOKENS
         self._written = 0
 

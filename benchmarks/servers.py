@@ -38,7 +38,7 @@ def _running(command: Sequence[object]) -> Iterator[Server]:
                 with contextlib.suppress(OSError):
                     server.fetch("/health")
                     break
-                time.sleep(0.2)
+                time.sleep(0.02)
             else:
                 raise SystemExit(f"this did not start: {' '.join(words)}")
             yield server

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from forerun import LLM, SamplingParams
-from forerun.cli.bench import read_cases
+from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
 from peer import FORMATS, Peer, comparison_parser, model_name
 from servers import Server, Streamed, forerun_server, peer_server, stream

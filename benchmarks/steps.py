@@ -1,0 +1,60 @@
+"""How a step's time grows with its rows and its context."""
+
+import argparse
+import statistics
+
+from peer import FORMATS, model_name
+from probe import Probe
+from rounds import ratios, spread
+
+STEP_ROWS = (1, 4, 8, 16)
+STEPS_PER_ROUND = 8
+LONG_CONTEXT = 8000
+
+
+def time_steps(probe: Probe, depth: int, rounds: int) -> None:
+    times: dict[int, list[float]] = {rows: [] for rows in STEP_ROWS}
+    for _ in range(rounds):
+        sweeps = [
+            {rows: probe.step_seconds(rows, depth) for rows in STEP_ROWS}
+            for _ in range(STEPS_PER_ROUND)
+        ]
+        for rows in STEP_ROWS:
+            times[rows].append(1e3 * statistics.median(sweep[rows] for sweep in sweeps))
+    print(f"\n| Rows in a step at depth {depth} | ms | Over one row |\n| --- | --- | --- |")
+    for rows in STEP_ROWS:
+        print(f"| {rows} | {spread(times[rows], 1)} | {spread(ratios(times[rows], times[1]))} |")
+
+
+def time_attention(probe: Probe, rounds: int) -> None:
+    times: dict[int, list[float]] = {1: [], 8: []}
+    for _ in range(rounds * 3):
+        for rows, own in times.items():
+            probe.take_profile()
+            probe.step_seconds(rows, LONG_CONTEXT)
+            own.append(1e3 * probe.take_profile()["attention"])
+    print(f"\n| Rows at depth {LONG_CONTEXT} | Attention, ms | GB/s |\n| --- | --- | --- |")
+    for rows, own in times.items():
+        rate = LONG_CONTEXT * probe.kv_bytes_per_token / statistics.median(own) / 1e6
+        print(f"| {rows} | {spread(own, 1)} | {rate:.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=model_name("1.7B"))
+    parser.add_argument("--quantization", nargs="+", default=list(FORMATS), choices=FORMATS)
+    parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--depth", type=int, default=128, help="context before a step")
+    args = parser.parse_args()
+
+    for quantization in args.quantization:
+        probe = Probe(args.model, quantization, args.threads)
+        print(f"\n## {args.model}, {quantization}, {probe.isa}, {args.threads} threads")
+        time_steps(probe, args.depth, args.rounds)
+        time_attention(probe, args.rounds)
+        del probe  # before the next one loads
+
+
+if __name__ == "__main__":
+    main()
