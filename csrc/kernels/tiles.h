@@ -22,11 +22,11 @@ constexpr int kFetchStride = 128;
 constexpr int kFetchStride = 64;
 #endif
 
-// One row in wide vectors runs far enough ahead for Zen's own prefetcher, which keeps more reads in
-// flight than prefetch instructions can, and which they disturb.
+// One row in wide vectors runs far enough ahead for Zen 4's own prefetcher, which keeps more reads
+// in flight than prefetch instructions can, and which they disturb. Zen 5 is faster with them.
 FORERUN_INLINE bool one_row_needs_no_help() {
 #if defined(FORERUN_AVX512) && !defined(FORERUN_EMULATED)
-  return __builtin_cpu_is("amd");
+  return __builtin_cpu_is("amdfam19h");
 #else
   return false;
 #endif

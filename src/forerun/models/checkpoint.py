@@ -64,7 +64,8 @@ class FloatTensor:
             return np.empty(shape, dtype)
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         first = self.offset + rows.start * row_bytes
-        slab = np.asarray(np.memmap(self.path, dtype, "r", first, shape))
+        # Given a Path, numpy would resolve its links for every slab.
+        slab = np.asarray(np.memmap(str(self.path), dtype, "r", first, shape))
         return slab if first % dtype.itemsize == 0 else slab.copy()  # older files are not padded
 
 
