@@ -1,5 +1,5 @@
 // Measures what the machine can do at all: read memory, and multiply-add bytes.
-// probe.py compiles this with -march=native and calls it from several threads.
+// probe.py compiles this for the processor at hand, and calls it from several threads.
 #include <immintrin.h>
 
 #include <cstddef>

@@ -1,7 +1,9 @@
 """Measurements below the public API: single passes, raw logits, and the machine's limits."""
 
 import ctypes
+import itertools
 import mmap
+import os
 import subprocess
 import tempfile
 import time
@@ -44,10 +46,11 @@ class Probe:
         """One whole pass over a chain, with logits for every row."""
         self._write_cache(context + rows)
         pages = range(pages_for(context + rows))
-        slot = Slot(range(100, 100 + rows), context, pages, rows, range(-1, rows - 1))
-        start = time.perf_counter()
-        self._runner.run([slot])
-        return time.perf_counter() - start
+        return self._time(Slot(range(100, 100 + rows), context, pages, rows, range(-1, rows - 1)))
+
+    def prefill_seconds(self, tokens: int) -> float:
+        self._write_cache(tokens)
+        return self._time(Slot(range(100, 100 + tokens), 0, range(pages_for(tokens)), 1))
 
     def take_profile(self) -> dict[str, float]:
         """Seconds in each kind of operation since the last call."""
@@ -59,6 +62,11 @@ class Probe:
         slots = [Slot(chunk, at, pages, len(chunk)) for at, chunk in chunks]
         return np.concatenate([self._runner.run([slot]).numpy().copy() for slot in slots])
 
+    def _time(self, slot: Slot) -> float:
+        start = time.perf_counter()
+        self._runner.run([slot])
+        return time.perf_counter() - start
+
     def _write_cache(self, tokens: int) -> None:
         """Pages that were never written all read from one page of zeros, which is too fast."""
         if not self._written:
@@ -69,23 +77,38 @@ class Probe:
         self._written = max(self._written, places.stop)
 
 
-def read_bandwidth(threads: int) -> float:
-    """Bytes a second, by the best of several ways to read."""
-    memory = mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    data = np.frombuffer(memory, np.uint8)
-    data[:] = 1
-    share = _READ_BYTES // threads // 4096 * 4096
+class Reader:
+    """Reads far more memory than any cache holds, in the ways that suit different processors."""
 
-    def rate(streams: int, ahead: int) -> float:
+    WAYS = tuple(itertools.product((1, 2, 4), (0, 1024, 4096)))  # streams, and bytes fetched ahead
+
+    def __init__(self, threads: int) -> None:
+        memory = mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE)
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        self._data = np.frombuffer(memory, np.uint8)
+        self._data[:] = 1
+        self._threads = threads
+
+    def rate(self, way: tuple[int, int]) -> float:
+        share = _READ_BYTES // self._threads // 4096 * 4096
+
         def read(thread: int) -> int:
-            start = ctypes.c_void_p(data.ctypes.data + thread * share)
-            _limits().read_all(start, ctypes.c_size_t(share), streams, ahead)
+            start = ctypes.c_void_p(self._data.ctypes.data + thread * share)
+            _limits().read_all(start, ctypes.c_size_t(share), *way)
             return share
 
-        return float(np.median([_rate(threads, read) for _ in range(3)]))
+        return _rate(self._threads, read)
 
-    return max(rate(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 1024, 4096))
+    def best_way(self) -> tuple[int, int]:
+        sweeps = [[self.rate(way) for way in self.WAYS] for _ in range(5)]
+        return self.WAYS[np.argmax(np.median(sweeps, axis=0))]
+
+
+def read_bandwidth(threads: int) -> float:
+    """Bytes a second. The best way is timed afresh, since the best of many timings is luck."""
+    reader = Reader(threads)
+    way = reader.best_way()
+    return float(np.median([reader.rate(way) for _ in range(9)]))
 
 
 def int8_peak(threads: int) -> float:
@@ -105,7 +128,8 @@ def _rate(threads: int, work: Callable[[int], int]) -> float:
 def _limits() -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         library, source = f"{folder}/limits.so", Path(__file__).with_name("limits.cpp")
-        flags = ["-O2", "-march=native", "-shared", "-fPIC"]
+        processor = "haswell" if os.environ.get("FORERUN_ISA") == "avx2" else "native"
+        flags = ["-O2", f"-march={processor}", "-shared", "-fPIC"]
         subprocess.run(["c++", *flags, source, "-o", library], check=True)
         loaded = ctypes.CDLL(library)
     loaded.multiply_bytes.restype = ctypes.c_int64

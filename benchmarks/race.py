@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument(
         "--prompts", type=int, nargs=2, default=[6, 3], metavar="N", help="to take from each"
     )
-    parser.add_argument("--rounds", type=int, default=3, help="of prefill, decoding and start-up")
+    parser.add_argument("--rounds", type=int, default=5, help="of prefill, decoding and start-up")
     parser.add_argument("--against", nargs="*", default=list(PEERS), choices=PEERS)
     parser.add_argument("--results", type=Path, help="a JSON file to save to, and resume from")
     parser.add_argument("--chart", type=Path, help="a picture to write; needs matplotlib")

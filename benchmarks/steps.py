@@ -1,15 +1,32 @@
-"""How a step's time grows with its rows and its context."""
+"""How near a step comes to the machine's limits, and how its time grows with rows and context."""
 
 import argparse
 import statistics
 
 from peer import FORMATS, model_name
-from probe import Probe
+from probe import Probe, Reader, int8_peak
 from rounds import ratios, spread
 
 STEP_ROWS = (1, 4, 8, 16)
 STEPS_PER_ROUND = 8
 LONG_CONTEXT = 8000
+PREFILL_TOKENS = 512
+
+
+def measure_shares(probe: Probe, threads: int, depth: int, rounds: int) -> None:
+    """Each pass is set against the limit as it was a moment later."""
+    reader = Reader(threads)
+    way, reads, products = reader.best_way(), [], []
+    for _ in range(rounds * STEPS_PER_ROUND):
+        reads.append((probe.weight_bytes / probe.step_seconds(1, depth), reader.rate(way)))
+    for _ in range(rounds):
+        done = PREFILL_TOKENS * probe.prefill_products
+        products.append((done / probe.prefill_seconds(PREFILL_TOKENS), int8_peak(threads)))
+    print("\n| Pass | Its rate | The limit | Share |\n| --- | --- | --- | --- |")
+    for label, pairs in (("One row, GB/s", reads), ("Prefill, G multiply-adds/s", products)):
+        own, limit = zip(*pairs, strict=True)
+        rates = " | ".join(f"{statistics.median(each) / 1e9:.1f}" for each in (own, limit))
+        print(f"| {label} | {rates} | {spread(ratios(own, limit))} |")
 
 
 def time_steps(probe: Probe, depth: int, rounds: int) -> None:
@@ -51,6 +68,7 @@ def main() -> None:
     for quantization in args.quantization:
         probe = Probe(args.model, quantization, args.threads)
         print(f"\n## {args.model}, {quantization}, {probe.isa}, {args.threads} threads")
+        measure_shares(probe, args.threads, args.depth, args.rounds)
         time_steps(probe, args.depth, args.rounds)
         time_attention(probe, args.rounds)
         del probe  # before the next one loads

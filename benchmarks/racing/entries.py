@@ -17,7 +17,9 @@ DRAFT_SIZE = "135M"
 SPECULATIVE = ("general", "edit")
 ALONE = ("prefill", "decode", *SPECULATIVE)
 PLAIN = (*ALONE, "crowd", "long")
-PEERS = ("llama", "openvino", "transformers")
+# The closest rival comes first, so that it shares Forerun's heat where memory is short.
+PEERS = ("openvino", "llama", "transformers")
+_LOOKED_UP = {"general": 3, "edit": 15}  # tokens in a draft
 
 
 @dataclass(frozen=True)
@@ -60,12 +62,12 @@ class Field:
             return Entry("llama.cpp", setting, events, start, "--spec-type" in flags)
 
         one = ("-np", 1, "-c", 1536)
-        lookup = "--spec-type ngram-simple --spec-ngram-simple-size-n 3"
-        lookup += " --spec-ngram-simple-size-m 7"
+        lookup = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m"
         model = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.75"
         yield entry("plain", ("start",), "-np", 1, "-c", 768)  # it fills its whole cache at start
         yield entry("plain", ALONE, *one)
-        yield entry("lookup", SPECULATIVE, *one, *lookup.split())
+        for event, tokens in _LOOKED_UP.items():
+            yield entry("lookup", (event,), *one, *lookup.split(), tokens)
         yield entry("draft model", SPECULATIVE, *one, *model.split(), "-md", draft)
         yield entry("plain", ("crowd",), "-np", 16, "-c", 4096)
         yield entry("plain", ("long",), "-np", 1, "-c", 4096)
@@ -82,10 +84,11 @@ class Field:
             start = partial(self._worker, "openvino", model=model, properties=properties, **options)
             return Entry("OpenVINO", setting, events, start, setting != "plain")
 
-        lookup = {"num_assistant_tokens": 7, "max_ngram_size": 3}
         draft = openvino_folder(self.peer, DRAFT_SIZE, "int8")
         yield entry("plain", ("start", *PLAIN), generation={})
-        yield entry("lookup", SPECULATIVE, generation=lookup, lookup=True)
+        for event, tokens in _LOOKED_UP.items():
+            lookup = {"num_assistant_tokens": tokens, "max_ngram_size": 3}
+            yield entry("lookup", (event,), generation=lookup, lookup=True)
         yield entry("draft model", SPECULATIVE, generation={"num_assistant_tokens": 3}, draft=draft)
 
     def transformers(self) -> Iterator[Entry]:
@@ -97,7 +100,8 @@ class Field:
             return Entry("transformers", setting, events, start, setting != "plain")
 
         yield entry("plain", ("start", *PLAIN))
-        yield entry("lookup", SPECULATIVE, prompt_lookup_num_tokens=7)
+        for event, tokens in _LOOKED_UP.items():
+            yield entry("lookup", (event,), prompt_lookup_num_tokens=tokens)
 
     def _gguf(self) -> Peer:
         return Peer(self.peer, self.size, FORMATS[self.quantization], self.threads)

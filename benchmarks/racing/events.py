@@ -30,7 +30,7 @@ class Meet:
 
 MEETS = {
     "plain": Meet(("prefill", "decode", "crowd", "long"), 1.5e9),
-    "speculative": Meet(SPECULATIVE, 0.5e9),
+    **{event: Meet((event,), 0.5e9) for event in SPECULATIVE},
 }
 
 
