@@ -42,6 +42,7 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 template <class T, int Dimensions>
 using Optional = std::optional<Array<T, Dimensions>>;
+using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;  // to write to
 
 template <class T>
 std::span<const T> span_of(const Array<T, 1>& array) {
@@ -181,6 +182,17 @@ void bind_storage(nb::module_& module) {
         matrix.set_bias(part, bias.data());
       });
 
+  module.def(
+      "expand_q6_k",
+      [](const Kernels& kernels, Array<uint8_t, 2> blocks, FloatRows weights) {
+        const size_t count = blocks.size() / 210;
+        require(blocks.size() == count * 210 && weights.size() == count * 256,
+                "the rows have the wrong shape");
+        WithoutGil released;
+        kernels.expand_q6_k(blocks.data(), count, weights.data());
+      },
+      "kernels"_a, "blocks"_a, "weights"_a.noconvert());
+
   nb::class_<States>(module, "States")
       .def(nb::init<int, int>())
       .def("copy", [](States& states, const std::vector<int>& from, const std::vector<int>& to) {
@@ -240,10 +252,8 @@ void bind_program(nb::module_& module) {
       .def("take_profile", &Program::take_profile, nb::call_guard<WithoutGil>())
       .def(
           "run",
-          [](Program& program, const Batch& batch,
-             nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> result,
-             Optional<float, 2> input, Optional<int32_t, 1> recalled,
-             Optional<int32_t, 1> remembered, bool hears_signals) {
+          [](Program& program, const Batch& batch, FloatRows result, Optional<float, 2> input,
+             Optional<int32_t, 1> recalled, Optional<int32_t, 1> remembered, bool hears_signals) {
             require(program.result_shape(batch) == std::pair(result.shape(0), result.shape(1)),
                     "the result array has the wrong shape");
             PassInputs inputs{{}, span_of(recalled), span_of(remembered)};

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from forerun.backends.cpu import _native
 from test_kernels import multiply, normal, run
 from tiny_gguf import blocks
 
@@ -46,6 +47,14 @@ def test_q4_k_keeps_its_levels_and_minimums(backend):
     expected = gguf.dequantize(data, Type.Q4_K).reshape(67, -1, 32)
     # A group's scale and centre are each rounded to float16.
     assert np.all(np.abs(stored - expected).max(2) <= 1.5e-3 * np.abs(expected).max(2))
+
+
+def test_q6_k_expands_to_the_same_floats(backend):
+    data, weights = blocks(normal(5, 768), Type.Q6_K), np.empty((5, 768), np.float32)
+    _native.expand_q6_k(backend.kernels, data, weights)
+    assert np.array_equal(weights, gguf.dequantize(data, Type.Q6_K))
+    with pytest.raises(ValueError, match="wrong shape"):
+        _native.expand_q6_k(backend.kernels, data, weights[:4])
 
 
 @every_type

@@ -15,30 +15,21 @@ FORERUN_INLINE void transpose(Words* square) {
   }
 }
 
-// Turns one group of up to kLanes stored rows into one vector for each input, padded with zeros.
-void read_group(const char* rows, int count, int width, int group, Format source, Floats* values) {
-  const int size = source == Format::f32 ? 4 : 2;
-  const size_t row_bytes = size_t(width) * size;
-  for (int input = 0; input < kGroup; input += sizeof(Words) / size) {
-    const size_t offset = size_t(group * kGroup + input) * size;
+// Turns one group of kLanes stored rows into one vector for each input.
+template <Format Source>
+void read_whole_group(const char* rows, size_t row_bytes, Floats* values) {
+  constexpr int kSize = Source == Format::f32 ? 4 : 2;
+  for (int input = 0; input < kGroup; input += sizeof(Words) / kSize) {
     Words square[kLanes];
     FORERUN_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) {
-      if (lane < count && offset + sizeof(Words) <= row_bytes) {
-        square[lane] = load<Words>(rows + lane * row_bytes + offset);
-        continue;
-      }
-      Words rest{};
-      if (lane < count && offset < row_bytes)
-        __builtin_memcpy(&rest, rows + lane * row_bytes + offset, row_bytes - offset);
-      square[lane] = rest;
-    }
+    for (int lane = 0; lane < kLanes; ++lane)
+      square[lane] = load<Words>(rows + lane * row_bytes + input * kSize);
     transpose(square);
     FORERUN_UNROLL
     for (int i = 0; i < kLanes; ++i) {
-      if (source == Format::f32) {
+      if constexpr (Source == Format::f32) {
         values[input + i] = Floats(square[i]);
-      } else if (source == Format::bf16) {
+      } else if constexpr (Source == Format::bf16) {
         values[input + 2 * i] = Floats(square[i] << 16);
         values[input + 2 * i + 1] = Floats(square[i] & 0xffff0000u);
       } else {
@@ -49,9 +40,25 @@ void read_group(const char* rows, int count, int width, int group, Format source
   }
 }
 
+// The same where the rows or their inputs may run out, which pads them with zeros.
+void read_group(const char* rows, int count, int width, int group, Format source, Floats* values) {
+  const auto read = source == Format::f32   ? read_whole_group<Format::f32>
+                    : source == Format::f16 ? read_whole_group<Format::f16>
+                                            : read_whole_group<Format::bf16>;
+  const size_t size = source == Format::f32 ? 4 : 2;
+  const int inputs = smaller(kGroup, width - group * kGroup);
+  rows += group * kGroup * size;
+  if (count == kLanes && inputs == kGroup) return read(rows, width * size, values);
+  char padded[kLanes * kGroup * 4] = {};
+  for (int lane = 0; lane < count; ++lane)
+    __builtin_memcpy(padded + lane * kGroup * size, rows + lane * (width * size), inputs * size);
+  read(padded, kGroup * size, values);
+}
+
 template <class Product>
 bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count, Format source) {
-  Ints broken{};
+  constexpr int kExponent = 0x7f800000;  // all set, in a float that is not finite
+  Ints exponents{};
   // The rows are read side by side, which the processor's own prefetching follows badly.
   const int size = source == Format::f32 ? 4 : 2;
   ReadAhead next_strip{reinterpret_cast<uintptr_t>(rows) + size_t(kLanes) * matrix.inputs * size,
@@ -64,11 +71,11 @@ bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count
       read_group(static_cast<const char*>(rows), count, matrix.inputs, group * kParts + part,
                  source, values + part * kGroup);
     }
-    for (Floats value : values) broken |= (Words(value) & 0x7f800000u) == 0x7f800000u;
+    for (Floats value : values) exponents = larger(exponents, Ints(value) & kExponent);
     if (Product::kMixed) mix_block<kInputs>(values);
     panel_of<Product>(matrix, strip / 2)[group].put(values, strip % 2);
   }
-  return sum_of_lanes(broken) == 0;
+  return sum_of_lanes(exponents == kExponent) == 0;
 }
 
 template <class Product>

@@ -88,6 +88,7 @@ const Kernels FORERUN_TABLE = {
      kMatrix<FloatProduct<Bf16Block>>, kMatrix<IntegerProduct<IntegerBlock<8>, true>>,
      kStoredMatrix<IntegerBlock<4>>, kStoredMatrix<IntegerBlock<8>>, kStoredMatrix<CentredBlock>},
     kMatrix<IntegerProduct<IntegerBlock<8, kLongBlock>, true>>,
+    expand_q6_k,
     {kCache<float>, kCache<uint16_t>},
     rms_norm,
     rotate_halves,

@@ -44,6 +44,12 @@ def pack(table: SlotTable) -> _native.Batch:
     )
 
 
+def expand_q6_k(rows: NDArray[np.uint8], width: int) -> Floats:
+    weights = np.empty((len(rows), width), np.float32)
+    _native.expand_q6_k(choose_kernels(), rows, weights)
+    return weights
+
+
 class CpuMatrix(_native.Matrix):
     def __init__(
         self, cpu: _native.Cpu, format: Format, outputs: int, inputs: int, gated: bool, count: int

@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from forerun.backends.cpu.backend import expand_q6_k
 from forerun.models.checkpoint import StoredTensor
 
 
@@ -26,9 +27,11 @@ class BlockTensor:
         rows = range(self.shape[0])[start:stop]
         _, row_bytes = gguf.quant_shape_to_byte_shape(self.shape, self.type)
         first = self.offset + rows.start * row_bytes
-        return np.asarray(np.memmap(self.path, np.uint8, "r", first, (len(rows), row_bytes)))
+        return np.asarray(np.memmap(str(self.path), np.uint8, "r", first, (len(rows), row_bytes)))
 
     def floats(self, start: int, stop: int) -> np.ndarray:
+        if self.type == gguf.GGMLQuantizationType.Q6_K:  # common, and slow in the gguf package
+            return expand_q6_k(self.read(start, stop), self.shape[-1])
         with np.errstate(invalid="ignore", over="ignore"):  # the matrix refuses what is not finite
             return gguf.dequantize(self.read(start, stop), self.type)
 
