@@ -96,10 +96,13 @@ class Field:
 
         def entry(setting: str, events: tuple[str, ...], **generation: int) -> Entry:
             options = common | {"threads": self.threads, "generation": generation}
-            start = partial(self._worker, "transformers", **options)
+            start = partial(
+                self._worker, "transformers", readable=events[0] in SPECULATIVE, **options
+            )
             return Entry("transformers", setting, events, start, setting != "plain")
 
-        yield entry("plain", ("start", *PLAIN))
+        yield entry("plain", ("start", "prefill", "decode", "crowd", "long"))
+        yield entry("plain", SPECULATIVE)
         for event, tokens in _LOOKED_UP.items():
             yield entry("lookup", (event,), prompt_lookup_num_tokens=tokens)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.ao.quantization import quantize_dynamic
+from torch.ao.quantization import per_channel_dynamic_qconfig, quantize_dynamic
 from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
 from torchao.quantization import quantize_
 from transformers import AutoModelForCausalLM
@@ -25,19 +25,26 @@ class Streamer(BaseStreamer):
         pass
 
 
-def quantized(name: str, bits: int) -> Any:
+def quantized(name: str, bits: int, readable: bool) -> Any:
     """The fastest of each width that needs no compiling, which torchao's int8 does."""
     if bits == 8:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        return quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+        layers = {path for path, one in model.named_modules() if isinstance(one, torch.nn.Linear)}
+        if readable:  # with one scale for all of this layer's input, replies end at once
+            layers = {path for path in layers if not path.endswith("down_proj")}
+        return quantize_dynamic(
+            model, dict.fromkeys(layers, per_channel_dynamic_qconfig), inplace=True
+        )
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     quantize_(model, PrototypeInt4WeightOnlyConfig(group_size=128))
     return model
 
 
-def load(model: str, bits: int, threads: int, generation: dict[str, Any]) -> Generate:
+def load(
+    model: str, bits: int, threads: int, readable: bool, generation: dict[str, Any]
+) -> Generate:
     torch.set_num_threads(threads)
-    target = quantized(model, bits)
+    target = quantized(model, bits, readable)
     end = target.generation_config.eos_token_id
 
     def generate(prompts: list[Ids], tokens: int, endless: bool, watch: Stopwatch) -> list[Ids]:
