@@ -1,6 +1,6 @@
 """Forerun, llama.cpp, OpenVINO GenAI and transformers in turn, each at its best settings.
 
-docs/benchmarks.md says how to fill the peers' folder, and what each row measures.
+docs/race.md says how to fill the peers' folder, and what each row measures.
 """
 
 import argparse
