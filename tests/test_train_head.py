@@ -105,6 +105,7 @@ def test_acceptance_rises_and_the_engine_agrees(train, model, tmp_path, time_of_
     progress = [float(it) for it in re.findall(r"([\d.]+)% of held-out.*left", "\n".join(ran.err))]
     own, engine = figures(ran).T
     assert len(progress) > 1 and engine[0] > progress[0] + 20 and engine[1] > 5
+    assert int(re.search(r"of (\d+) held-out replies", ran.out)[1]) > 15
     np.testing.assert_allclose(engine, own, atol=2)
     assert re.search(r"Speed-up over plain decoding.*: \d+\.\d\dx", ran.out)
     assert 270 < time_of_work.now <= 300

@@ -19,6 +19,7 @@ from forerun.training.replies import Conversation, Sample, converse
 
 HELD_OUT = 48  # prompts
 _FIRST_WAVE, _AT_ONCE = 4, 64
+_WAVE_GROWTH = 3  # a wave that runs late is lost, and a few replies are a poor guide to its time
 _SHARD_SECONDS = 60
 _SHARD_BYTES = 256 << 20
 
@@ -65,7 +66,8 @@ class Gatherer:
                 self.answering_seconds += clock.spent - asked
                 replies += [it for it in samples if len(it.tokens) - it.reply > 2]
             done += count
-            count = int(0.8 * count * (end - clock.spent) / max(clock.spent - start, 1e-6))
+            fitting = 0.8 * (end - clock.spent) / max(clock.spent - start, 1e-6)
+            count = int(count * min(fitting, _WAVE_GROWTH))
         if not replies:
             raise TrainingError("the model wrote no reply in the time that it had; raise --minutes")
         return replies

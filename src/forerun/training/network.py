@@ -42,6 +42,7 @@ class Network:
             device
         )
         self._centre = output[: config["draft_vocab_size"]].float().mean(0).to(device)
+        self._chooser = torch.Generator().manual_seed(0)
         self.narrow = _fastest_type(device)
         self.weights = {
             name: weight.to(device).requires_grad_()
@@ -95,7 +96,8 @@ class Network:
             yield Step(rows, self._norm(x, LAYOUT["final_norm"]))
             go_on = batch.remaining[rows] > 0
             if level < len(going_on):
-                go_on &= torch.rand(len(rows), device=self.device) < going_on[level]
+                lots = torch.rand(len(rows), generator=self._chooser).to(self.device)
+                go_on &= lots < going_on[level]
             if level == depth - 1 or not go_on.any():
                 return
             roots, rows = roots[go_on], rows[go_on] + 1
