@@ -67,12 +67,13 @@ def _speculation(figures: Sequence[Figure]) -> Iterator[str]:
     plain = {(one["engine"], one["row"]): one["value"] for one in figures if not one["drafts"]}
     for name in dict.fromkeys((one["engine"], one["setting"]) for one in figures if one["drafts"]):
         own = [one for one in figures if (one["engine"], one["setting"]) == name]
-        gains = [
-            f"{number(one['value'])}, {one['value'] / plain[name[0], one['row']]:.2f}x"
-            for one in own
-        ]
+        gains = [_gain(one["value"], plain[name[0], one["row"]]) for one in own]
         changed, count = (sum(one[key] for one in own) for key in ("changed", "of"))
         yield _line(", ".join(name), *gains, f"{changed} of {count}")
+
+
+def _gain(rate: float, plain: float) -> str:
+    return f"{number(rate)}, {rate / plain:.2f}x" if plain else "no reply"
 
 
 def _head(*cells: str) -> Iterator[str]:

@@ -26,17 +26,17 @@ class Streamer(BaseStreamer):
 
 
 def quantized(name: str, bits: int, readable: bool) -> Any:
-    """The fastest of each width that needs no compiling, which torchao's int8 does."""
-    if bits == 8:
+    """The fastest of each width that needs no compiling, which torchao's int8 does.
+
+    Dynamic int8 has one scale for a whole input, and its replies end at once. So bf16 takes its
+    place where they are read.
+    """
+    if bits == 8 and not readable:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        layers = {path for path, one in model.named_modules() if isinstance(one, torch.nn.Linear)}
-        if readable:  # with one scale for all of this layer's input, replies end at once
-            layers = {path for path in layers if not path.endswith("down_proj")}
-        return quantize_dynamic(
-            model, dict.fromkeys(layers, per_channel_dynamic_qconfig), inplace=True
-        )
+        return quantize_dynamic(model, {torch.nn.Linear: per_channel_dynamic_qconfig}, inplace=True)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    quantize_(model, PrototypeInt4WeightOnlyConfig(group_size=128))
+    if bits == 4:
+        quantize_(model, PrototypeInt4WeightOnlyConfig(group_size=128))
     return model
 
 
