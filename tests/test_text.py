@@ -1,18 +1,21 @@
 import json
 import random
+import re
 import time
 from pathlib import Path
 from typing import Any
 
 import pytest
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from forerun import SamplingParams
 from forerun.errors import ModelError, PromptError
 from forerun.models.source import locate
 from forerun.text import TextStream, Tokenizer
-from tiny_models import CHATML, CORPUS, EOS_ID, write_tiny_tokenizer
+from harness import plain_llm
+from tiny_models import CHATML, CORPUS, EOS_ID, write_tiny_llama, write_tiny_tokenizer
 
 TEXTS = [
     "",
@@ -137,6 +140,106 @@ def test_the_older_layout_of_special_tokens(folder: Path) -> None:
     tokenizer, oracle = load(folder), AutoTokenizer.from_pretrained(folder)
     assert tokenizer.eos_id == oracle.eos_token_id != EOS_ID
     assert tokenizer.encode(CORPUS) == oracle.encode(CORPUS)
+
+
+def declared(content: str, **flags: bool) -> dict[str, Any]:
+    plain = dict.fromkeys(("lstrip", "rstrip", "single_word", "normalized", "special"), False)
+    return {"content": content, **plain, **flags}
+
+
+def numbered(*tokens: dict[str, Any]) -> dict[str, Any]:
+    """From id 360, the first free one of the SentencePiece tokenizer."""
+    return {"added_tokens_decoder": {str(id): each for id, each in enumerate(tokens, 360)}}
+
+
+DECLARATIONS: dict[str, dict[str, Any]] = {
+    "plain and special": numbered(declared("<a>"), declared("<b>", special=True)),
+    "stripping": numbered(declared("<a>", lstrip=True), declared("<b>", rstrip=True)),
+    "whole words": numbered(declared("<a>"), declared("he", single_word=True)),
+    "normalized": numbered(declared("<a>", normalized=True), declared("<b>")),
+    "flags left out": numbered({"content": "<a>"}, {"content": "<b>", "special": True}),
+    "out of order, with gaps": {
+        "added_tokens_decoder": {"1000": declared("<a>"), "400": declared("<b>")}
+    },
+    "other flags than tokenizer.json": numbered(declared("<a>"), declared("</s>", rstrip=True)),
+    "special by its role": numbered(declared("<b>"), declared("<a>")) | {"eos_token": "<a>"},
+    "listed but not special": numbered(declared("<a>")) | {"additional_special_tokens": ["<a>"]},
+    "roles alone": {"image_token": "<c>", "pad_token": "<a>", "unk_token": "<b>"},
+    "a role with flags": {"pad_token": {"__type": "AddedToken", **declared("<a>", lstrip=True)}},
+    "additional": {"additional_special_tokens": ["<b>", "<a>"], "extra_special_tokens": {}},
+    "extra": {"extra_special_tokens": ["<a>"], "additional_special_tokens": ["<b>"]},
+    "extra by name": {"extra_special_tokens": {"x": "<b>"}, "additional_special_tokens": ["<a>"]},
+    "older files": {
+        "added_tokens.json": {"<b>": 361, "<a>": 360},
+        "special_tokens_map.json": {"pad_token": "<b>", "additional_special_tokens": ["<c>"]},
+    },
+    "older files give way": numbered(declared("<a>"))
+    | {"added_tokens.json": {"<b>": 361}, "special_tokens_map.json": {"pad_token": "<c>"}},
+}
+
+
+def declare(folder: Path, changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if key.endswith(".json"):
+            (folder / key).write_text(json.dumps(value))
+        else:
+            configure(folder, **{key: value})
+
+
+@pytest.mark.parametrize("case", DECLARATIONS)
+def test_tokens_declared_outside_tokenizer_json(either: Path, case: str) -> None:
+    backend = tokenizers.Tokenizer.from_file(str(either / "tokenizer.json"))
+    backend.normalizer = normalizers.Lowercase()
+    backend.save(str(either / "tokenizer.json"))
+    declare(either, DECLARATIONS[case])
+    tokenizer, oracle = load(either), AutoTokenizer.from_pretrained(either)
+    assert len(tokenizer.encode("<a>", False)) == 1
+    assert (tokenizer.size, tokenizer.eos_id) == (len(oracle), oracle.eos_token_id)
+    for text in ("the <a> he <b> sky</s> <c>", "<A><B> <a><b>", "<b>  <a>"):
+        ids = oracle.encode(text)
+        assert tokenizer.encode(text) == ids
+        assert tokenizer.decode(ids) == oracle.decode(ids, skip_special_tokens=True)
+
+
+def test_a_token_that_misses_its_declared_id_gets_a_notice(
+    folder: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    configure(folder, added_tokens_decoder={"320": declared("<a>")})
+    assert load(folder).encode("<a>") == [320] and not caplog.messages
+    configure(folder, added_tokens_decoder={"320": declared("<a>"), "325": declared("<b>")})
+    assert load(folder).encode("<a><b>") == [320, 321]
+    assert caplog.messages == [
+        f"{folder}: the token '<b>' is declared with id 325 and gets 321, as in transformers"
+    ]
+
+
+def test_a_declared_token_needs_a_row_in_the_model(tmp_path: Path) -> None:
+    folder = write_tiny_llama(tmp_path, vocab_size=321)
+    configure(folder, added_tokens_decoder={"320": declared("<a>"), "321": declared("<b>")})
+    llm, params = plain_llm(folder), SamplingParams(max_tokens=1)
+    assert list(llm.generate("<a>", params)[0].prompt_token_ids) == [320]
+    with pytest.raises(PromptError, match="token id 321 is outside the vocabulary of 321"):
+        llm.generate("<b>", params)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"added_tokens_decoder": ["<a>"]}, "added_tokens_decoder has ['<a>'], not a table"),
+        ({"added_tokens_decoder": {"x": declared("<a>")}}, "has 'x', not a token id"),
+        ({"added_tokens_decoder": {"320": {}}}, "has {}, not a token"),
+        (numbered({"content": "<a>", "lstrip": "yes"}), "'lstrip': 'yes'}, not a token"),
+        (numbered({"content": "\udc80"}), "not a token"),
+        ({"extra_special_tokens": [3]}, "extra_special_tokens has 3, not a token"),
+        ({"added_tokens.json": {"<a>": None}}, "added_tokens.json has None, not a token id"),
+    ],
+)
+def test_a_malformed_declaration_is_named(
+    folder: Path, changes: dict[str, Any], reason: str
+) -> None:
+    declare(folder, changes)
+    with pytest.raises(ModelError, match=re.escape(reason)):
+        load(folder)
 
 
 def test_no_token_covers_more_than_the_bound(folder: Path) -> None:

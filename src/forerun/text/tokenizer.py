@@ -1,4 +1,4 @@
-"""A model's tokenizer, as its tokenizer.json defines it."""
+"""A model's tokenizer: its tokenizer.json, and the tokens that its other files add."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import tokenizers
 
 from forerun.errors import ModelError, PromptError
+from forerun.text.added_tokens import AddedTokens
 from forerun.text.chat import ChatTemplate
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -35,10 +36,10 @@ class Files(Protocol):
 class Tokenizer:
     def __init__(self, files: Files, chat_template: str | None = None) -> None:
         config = files.json("tokenizer_config.json") or {}
-        if "added_tokens_decoder" not in config:  # the older layout
-            config |= files.json("special_tokens_map.json") or {}
-        named = _named_tokens(config)
-        self._backend = _load(files, named.values())
+        added = AddedTokens(files.name, config, files.json)
+        named = added.named
+        self._backend = _load(files)
+        added.add_to(self._backend)
         sources = {"default": chat_template} if chat_template else _template_sources(files, config)
         self.template = ChatTemplate(files.name, sources, named)
         self._pieces: dict[int, bytes] = {}
@@ -130,17 +131,7 @@ class Tokenizer:
         return self._backend.decode([token_id, token_id])[len(alone) :].encode()
 
 
-def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, each saved as a string or as an object."""
-    named = {}
-    for key, value in config.items():
-        content = value.get("content") if isinstance(value, dict) else value
-        if key.endswith("_token") and isinstance(content, str):
-            named[key] = content
-    return named
-
-
-def _load(files: Files, special: Iterable[str]) -> tokenizers.Tokenizer:
+def _load(files: Files) -> tokenizers.Tokenizer:
     definition = files.text("tokenizer.json")
     if definition is None:
         raise ModelError(f"{files.name} has no tokenizer.json")
@@ -150,15 +141,6 @@ def _load(files: Files, special: Iterable[str]) -> tokenizers.Tokenizer:
         raise ModelError(f"{files.name}: cannot read tokenizer.json: {error}") from error
     backend.no_truncation()
     backend.no_padding()
-    # A fine-tune may promote an ordinary token in tokenizer_config.json alone.
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
-    backend.add_special_tokens(
-        [
-            token
-            for token in special
-            if token not in added and backend.token_to_id(token) is not None
-        ]
-    )
     return backend
 
 
