@@ -4,8 +4,10 @@ import pytest
 from gguf import TokenType
 from tokenizers import Tokenizer as Backend
 
+from forerun import SamplingParams
 from forerun.models.opening import open_checkpoint
 from forerun.text import Tokenizer
+from harness import plain_llm
 from tiny_gguf import convert
 
 GGML = "tokenizer.ggml."
@@ -70,6 +72,49 @@ def test_every_end_of_turn_is_known(opened, tiny):
     added = [(token, TokenType.CONTROL) for token in ("<|user|>", "<|x|>", "<|eot_id|>")]
     checkpoint = opened(**with_last(tiny, *added), eot_token_id=317, eos_token_id=1)
     assert checkpoint.end_of_turn_ids(Tokenizer(checkpoint.files).eos_id) == {0, 1, 2, 317, 319}
+
+
+QWEN_CODER = "<|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|> <|file_sep|>"
+# The last tokens of a vocabulary, the roles that keys give them, and those that end a reply.
+ENDINGS = [
+    (QWEN_CODER, {}, "<|fim_pad|> <|repo_name|> <|file_sep|>"),
+    ("<fim_pad> <reponame> <repo_name> <file_sep>", {}, "<fim_pad> <reponame>"),
+    ("<a> <b> <c> <d>", {"fim_pad": "<a>", "fim_rep": "<b>", "fim_sep": "<c>"}, "<a> <b> <c>"),
+    ("<a> <b> <c>", {"fim_pre": "<a>", "padding": "<b>", "eom": "<c>"}, "<c>"),
+    ("<a> <|fim_pad|> <|file_sep|>", {"fim_pad": "<a>"}, "<a> <|file_sep|>"),
+    ("<a> <end_of_turn> </s> [EOS]", {"eot": "<a>"}, "<a> <end_of_turn> </s> [EOS]"),
+    ("<\uff5cend▁of▁sentence\uff5c> <|EOT|>", {}, "<\uff5cend▁of▁sentence\uff5c>"),
+    ("<|end|> <|return|>", {}, "<|end|> <|return|>"),
+    ("<|end|> <|return|> <|call|>", {}, "<|return|> <|call|>"),
+    ("<|end|> <|flush|> <|calls|>", {"eos": "<|end|>"}, "<|flush|> <|calls|>"),
+    ("</s> <eos> <turn|> <|tool_response>", {}, "<eos> <turn|> <|tool_response>"),
+]
+
+
+@pytest.mark.parametrize("kind", [TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.NORMAL])
+@pytest.mark.parametrize(("last", "roles", "ends"), ENDINGS)
+def test_a_reply_ends_where_it_does_in_llama_cpp(opened, tiny, kind, last, roles, ends):
+    keys = with_last(tiny, *((token, kind) for token in last.split()))
+    id_of = keys["tokens"].index
+    checkpoint = opened(**keys, **{f"{role}_token_id": id_of(roles[role]) for role in roles})
+    expected = {id_of(token) for token in ("<|endoftext|>", "<|im_end|>", *ends.split())}
+    assert checkpoint.end_of_turn_ids(Tokenizer(checkpoint.files).eos_id) == expected
+
+
+def test_ids_that_are_missing_or_out_of_range(opened, tiny):
+    keys = with_last(tiny, ("<|file_sep|>", TokenType.CONTROL))
+    checkpoint = opened(**keys, fim_sep_token_id=320, eos_token_id=None)
+    assert checkpoint.end_of_turn_ids(None) == {0, 2, 319}
+    renamed = ["<stop>" if piece == "</s>" else piece for piece, _ in PIECES]
+    checkpoint = opened(**SENTENCEPIECE | {"tokens": renamed, "eos_token_id": None})
+    assert checkpoint.end_of_turn_ids(None) == {2}
+
+
+def test_a_file_separator_ends_a_reply_and_is_not_shown(opened, tiny):
+    name = opened(**with_last(tiny, ("<|file_sep|>", TokenType.USER_DEFINED))).name
+    [result] = plain_llm(name).generate("sky", SamplingParams(max_tokens=4, logit_bias={319: 100}))
+    [reply] = result.outputs
+    assert (list(reply.token_ids), reply.text, reply.finish_reason) == ([319], "", "stop")
 
 
 @pytest.mark.parametrize(

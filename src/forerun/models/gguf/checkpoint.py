@@ -35,6 +35,10 @@ class GgufCheckpoint(Checkpoint):
         bits = sum(size * _LOADED_BITS.get(kind, _INT8_BITS) for size, kind in sizes)
         self.least_bits = bits / sum(size for size, _ in sizes)
 
+    def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
+        """The vocabulary's rule is complete, and may leave out the eos token."""
+        return super().end_of_turn_ids(None)
+
     def __contains__(self, name: str) -> bool:
         stored = stored_as(name, self._architecture.layer_names)
         return stored is not None and stored.name in self._layout.tensors

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gguf import TokenType
 
+from forerun.models.gguf.ending import FIM_ROLES, ROLES, ending_ids
 from forerun.models.gguf.metadata import Metadata
 from forerun.models.gguf.splitting import SPLITTINGS, Step, byte_level
 
@@ -19,8 +20,6 @@ _ROLES = {
     "sep_token": "seperator",  # as the format spells it
     "cls_token": "cls",
 }
-# GGUF has room for one eos id, where Llama 3 and Qwen name several.
-_TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>")
 
 
 class Vocabulary:
@@ -44,9 +43,15 @@ class Vocabulary:
         }
 
     def end_of_turn_ids(self) -> list[int]:
-        stated = [self._id(role) for role in ("eos", "eot", "eom")]
-        by_name = [self._added.get(token) for token in _TURN_ENDS]
-        return sorted({id for id in stated + by_name if id is not None})
+        stated = {role: self._id(role) for role in ROLES}
+        for role in FIM_ROLES:  # as in llama.cpp, a wrong id for so minor a role counts as none
+            id = self._keys.integer(f"{role}_token_id", -1, least=-1)
+            stated[role] = id if 0 <= id < len(self._tokens) else None
+        # llama.cpp's default. In most byte-level vocabularies it is a comma, which must not count.
+        default = 11 if self._is_byte_level else 2
+        if stated["eos"] is None and default in self._added.values():
+            stated["eos"] = default
+        return ending_ids(self._tokens, stated)
 
     def tokenizer_config(self) -> dict[str, Any]:
         config: dict[str, Any] = {}
