@@ -14,6 +14,7 @@ from forerun import LLM, ModelError, SamplingParams
 from forerun.backends.cpu import _native
 from forerun.models import stack
 from forerun.models.opening import open_checkpoint
+from forerun.models.rope import read_rope
 from forerun.text import Tokenizer
 from harness import SMOLLM, engine_of, essence, plain_llm, prompt
 from tiny_gguf import ARCHITECTURES, convert
@@ -40,6 +41,11 @@ def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}}
 
 
+def rope_of(path):
+    checkpoint = open_checkpoint(str(path))
+    return read_rope(checkpoint.config, checkpoint.integer("head_dim"))
+
+
 def fixed(**options):
     return {"num_speculative_tokens": 3, "adaptive": False, "quantization": "none", **options}
 
@@ -59,6 +65,46 @@ def fixed(**options):
 def test_a_float_gguf_gives_the_bits_of_its_source(tmp_path, family, shape):
     folder = write_tiny(family, tmp_path, **shape)
     assert scored(convert(folder).write(tmp_path / "m.gguf")) == scored(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("yarn_attn_factor", 0.878),
+        ("yarn_ext_factor", 0.5),
+        ("yarn_log_multiplier", 0.1),
+        ("yarn_beta_fast", 4.0),
+        ("yarn_beta_slow", 4.0),
+        ("yarn_truncate", False),
+    ],
+)
+def test_yarn_keys_that_llama_cpp_does_not_read_change_nothing(tmp_path, caplog, key, value):
+    folder = write_tiny("qwen3", tmp_path, **rope("yarn", factor=4.0, **SHORT))
+    model = convert(folder)
+    model.keys |= {"qwen3.rope.scaling.yarn_beta_fast": 32.0, f"qwen3.rope.scaling.{key}": value}
+    path = model.write(tmp_path / "m.gguf")
+    caplog.clear()
+    assert scored(path) == scored(folder)
+    assert caplog.messages == [f"{path}: ignoring its {key}, as llama.cpp does"]
+    assert rope_of(path).scale == pytest.approx(1.1386, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale"), [(None, 0.5), ("none", 0.5), ("linear", 0.5), ("yarn", 0.5693)]
+)
+def test_attn_factor_multiplies_any_scaling(tiny, tmp_path, kind, scale):
+    model = convert(tiny)
+    model.keys |= {"llama.rope.scaling.type": kind, "llama.rope.scaling.factor": kind and 4.0}
+    plain = model.write(tmp_path / "plain.gguf")
+    model.keys["llama.rope.scaling.attn_factor"] = 0.5
+    path = model.write(tmp_path / "m.gguf")
+    assert rope_of(path).scale == pytest.approx(scale, abs=1e-4)
+
+    del model.keys["llama.rope.scaling.attn_factor"]
+    for name in model.tensors:
+        if "attn_q" in name or "attn_k" in name:
+            model.tensors[name] = model.tensors[name] / 2
+    assert scored(path) == scored(model.write(tmp_path / "halved.gguf")) != scored(plain)
 
 
 def test_llama3_scaling_comes_from_its_tensor(tmp_path):

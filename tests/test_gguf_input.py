@@ -135,6 +135,7 @@ def test_random_damage_raises_no_other_error(model, path):
         ("llama.feed_forward_length", 96, "has shape (160, 64), but the metadata implies (96, 64)"),
         ("llama.expert_count", 8, "llama.expert_count is 8, which is not supported"),
         ("llama.rope.scaling.type", "longrope", "is 'longrope', which is not supported"),
+        ("llama.rope.scaling.attn_factor", 0.0, "llama.rope.scaling.attn_factor must be above 0"),
         ("tokenizer.ggml.model", "bert", "model is 'bert', which is not supported"),
         ("tokenizer.ggml.pre", "viking", "pre is 'viking', which is not supported"),
         ("tokenizer.ggml.pre", None, "has no key tokenizer.ggml.pre"),

@@ -38,6 +38,7 @@ def read_rope(config: dict[str, Any], head_dim: int, may_be_partial: bool = Fals
     # How a GGUF gives Llama 3's scaling. No config.json can hold a tuple.
     if isinstance(divisors := settings.get("frequency_divisors"), tuple):
         frequencies = frequencies / divisors
+    scale *= _positive(settings, "gguf_attn_factor", 1.0)  # on top of any kind's own
     return Rope(frequencies.astype(np.float32), scale)
 
 

@@ -1,5 +1,6 @@
 """The config.json that a GGUF's keys and tensors imply."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -21,9 +22,15 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.scale": (0,),
     "pooling_type": (0,),
     "rope.dimension_sections": (),
-    "rope.scaling.attn_factor": (1,),
-    "rope.scaling.yarn_ext_factor": (1,),
-    "rope.scaling.yarn_log_multiplier": (0,),
+}
+# llama.cpp's converter may write these, but it runs every architecture below with these values.
+_FIXED_YARN = {
+    "yarn_attn_factor": 1,
+    "yarn_beta_fast": 32,
+    "yarn_beta_slow": 1,
+    "yarn_ext_factor": 1,
+    "yarn_log_multiplier": 0,
+    "yarn_truncate": True,
 }
 
 
@@ -88,19 +95,23 @@ def _rope(keys: Metadata, layout: Layout, head_dim: int) -> Config:
         rope["frequency_divisors"] = tuple(divisors)
     scaling = keys.under("scaling")
     scaling.only("type", "none", "linear", "yarn")
+    rope["gguf_attn_factor"] = scaling.number("attn_factor", 1.0)
+    if not rope["gguf_attn_factor"]:
+        raise scaling.refusal("attn_factor", "must be above 0")
     kind = scaling.text("type", "linear")
     factor = scaling.number("factor", keys.number("scale_linear", 0.0))  # its older name
     if kind == "none" or not factor:
         return rope
+    ignored = [key for key, value in _FIXED_YARN.items() if scaling.differs(key, value)]
+    if kind == "yarn" and ignored:
+        logging.getLogger("forerun").warning(
+            "%s: ignoring its %s, as llama.cpp does", layout.name, " and ".join(ignored)
+        )
     return rope | {
         "rope_type": kind,
         "factor": factor,
         "original_max_position_embeddings": scaling.integer("original_context_length", 0, 0)
         or None,
-        "attention_factor": scaling.number("yarn_attn_factor", 0.0) or None,
-        "beta_fast": scaling.number("yarn_beta_fast", 0.0) or None,
-        "beta_slow": scaling.number("yarn_beta_slow", 0.0) or None,
-        "truncate": scaling.flag("yarn_truncate", True),
     }
 
 

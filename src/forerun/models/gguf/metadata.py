@@ -50,10 +50,15 @@ class Metadata:
 
         return np.asarray(self._get(key, None, f"a list of {count} numbers", fits))
 
+    def differs(self, key: str, *usual: object) -> bool:
+        """Whether a key is present with any other value."""
+        value = self._values.get(self._prefix + key)
+        return value is not None and (isinstance(value, np.ndarray) or value not in usual)
+
     def only(self, key: str, *supported: object) -> None:
         """Refuses a key that is present with any other value."""
-        value = self._values.get(self._prefix + key)
-        if value is not None and (isinstance(value, np.ndarray) or value not in supported):
+        if self.differs(key, *supported):
+            value = self._values[self._prefix + key]
             choices = f" (supported: {', '.join(map(str, supported))})" if supported else ""
             raise self.refusal(key, f"is {_brief(value)}, which is not supported{choices}")
 
