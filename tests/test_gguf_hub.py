@@ -77,6 +77,48 @@ def test_an_unknown_or_ambiguous_quant_lists_the_choices():
     assert len({choose(NAME, each, PUBLISHED) for each in choices(PUBLISHED)}) == 9
 
 
+SIDE_FILES = [
+    "dflash-m-Q8_0.gguf",
+    "dspark-m-Q8_0.gguf",
+    "eagle3-m-Q8_0.gguf",
+    "m-eagle3-Q8_0.gguf",
+    "m-DFlash-Q8_0.gguf",
+    "m-mtp-Q8_0.gguf",
+    "MTP/MTP-m-Q8_0.gguf",
+    "m-Q8_0.imatrix.gguf",
+    "m-imatrix-Q8_0-00001-of-00002.gguf",
+    "m.mmproj-Q8_0.gguf",
+]
+
+
+@pytest.mark.parametrize("side", SIDE_FILES)
+def test_a_side_file_is_taken_only_by_its_full_name(side):
+    assert choose(NAME, "Q8_0", [side, "m-Q8_0.gguf"]) == "m-Q8_0.gguf"
+    assert choices([side, "m-Q8_0.gguf"]) == ["Q8_0"]
+    assert choose(NAME, side, [side, "m-Q8_0.gguf"]) == side
+    for others, start in (([], "no GGUF model, only"), (["m-F16.gguf"], "it has F16, and")):
+        with pytest.raises(ModelError, match=f"{start} side files, .* in full .*: {side}$"):
+            choose(NAME, "Q8_0", [side, *others])
+
+
+@pytest.mark.parametrize("name", ["m-MTP-Q8_0.gguf", "imatrix/m-Q8_0.gguf", "eagle-7b-Q8_0.gguf"])
+def test_a_model_is_not_mistaken_for_a_side_file(name):
+    assert choose(NAME, "Q8_0", [name]) == name
+
+
+def test_side_files_are_never_offered_or_downloaded(repository, tmp_path):
+    repository.files |= dict.fromkeys(["dflash-m-Q8_0.gguf", "eagle3-m-BF16.gguf"], b"a head")
+    assert refusal(NAME).endswith(f"choose one of F32, Q8_0, as in {NAME}:Q8_0")
+    assert scored(f"{NAME}:Q8_0") == scored(tmp_path / "m-Q8_0.gguf")
+    assert repository.downloads == ["m-Q8_0.gguf"]
+
+    (folder := tmp_path / "heads").mkdir()
+    (tmp_path / "m-Q8_0.gguf").rename(folder / "m-Q8_0-imatrix.gguf")
+    assert refusal(folder) == refusal(f"{folder}:Q8_0")
+    assert refusal(folder).endswith("named in full after a colon: m-Q8_0-imatrix.gguf")
+    assert scored(f"{folder}:m-Q8_0-imatrix.gguf") == scored(f"{NAME}:Q8_0")
+
+
 @pytest.mark.parametrize("obeys_ranges", [True, False])
 def test_only_the_chosen_file_is_downloaded(repository, tmp_path, caplog, obeys_ranges):
     repository.obeys_ranges = obeys_ranges

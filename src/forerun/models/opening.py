@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forerun.errors import ModelError, OptionError
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.gguf.choice import choices, choose, parts_of
+from forerun.models.gguf.choice import choose, parts_of, unchosen
 from forerun.models.gguf.header import MAGIC
 from forerun.models.source import ModelFiles, locate
 
@@ -23,11 +23,8 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     if model.lower().endswith(_GGUF) and not os.path.isdir(path):
         raise ModelError(f"{model}: no such file; for one on the hub, write owner/repo:QUANT")
     files = locate(model, revision)
-    if not files.listing(".safetensors") and (offered := choices(files.listing(_GGUF))):
-        usual = next((quant for quant in ("Q8_0", "Q4_K_M") if quant in offered), offered[0])
-        raise ModelError(
-            f"{model} holds GGUF files: choose one of {', '.join(offered)}, as in {model}:{usual}"
-        )
+    if not files.listing(".safetensors") and (ggufs := files.listing(_GGUF)):
+        raise unchosen(model, ggufs)
     return Checkpoint(files)
 
 

@@ -7,8 +7,9 @@ from pathlib import PurePosixPath
 from forerun.errors import ModelError
 
 _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.DOTALL)
-# Vision encoders, calibration data and draft heads are published beside a model.
-_COMPANION = re.compile(r"mmproj|^imatrix|^mtp-", re.IGNORECASE)
+# Vision encoders, calibration data and draft heads are published beside a model. As in llama.cpp,
+# capitals within a name, as in Model-MTP-Q8_0, mark a whole model that has the feature.
+_SIDE_FILE = re.compile(r"imatrix|mtp-|(?i:^imatrix|^mtp-|mmproj|eagle3-|dflash-|dspark-)")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[A-Z]{2}FP\d)\w*", re.IGNORECASE)
 
 
@@ -30,11 +31,25 @@ def choose(repository: str, quant: str, filenames: Sequence[str]) -> str:
             f"{repository} has several files for {quant}; after the colon, "
             f"name one of {', '.join(matches)}"
         )
-    offered = ", ".join(choices(filenames))
-    raise ModelError(
-        f"{repository} has no GGUF for {quant!r}; it has {offered}"
-        if offered
-        else f"{repository} has no GGUF model; leave out :{quant}"
+    if not filenames:
+        raise ModelError(f"{repository} has no GGUF model; leave out :{quant}")
+    if offered := choices(filenames):
+        passed = [name for name in filenames if _has_quant(name, quant)]
+        raise ModelError(
+            f"{repository} has no GGUF for {quant!r}; it has {', '.join(offered)}"
+            + (f", and {_side_files(passed)}" if passed else "")
+        )
+    raise unchosen(repository, filenames)
+
+
+def unchosen(repository: str, filenames: Sequence[str]) -> ModelError:
+    """Says what to write after the name of a repository that has GGUF files."""
+    if not (offered := choices(filenames)):
+        return ModelError(f"{repository} has no GGUF model, only {_side_files(filenames)}")
+    usual = next((quant for quant in ("Q8_0", "Q4_K_M") if quant in offered), offered[0])
+    return ModelError(
+        f"{repository} holds GGUF files: choose one of {', '.join(offered)}, "
+        f"as in {repository}:{usual}"
     )
 
 
@@ -50,16 +65,24 @@ def choices(filenames: Sequence[str]) -> list[str]:
 
 def _matches(quant: str, filenames: Sequence[str]) -> list[str]:
     named = [name for name in filenames if name.lower() in (quant.lower(), f"{quant.lower()}.gguf")]
+    return named or [name for name in _models(filenames) if _has_quant(name, quant)]
+
+
+def _has_quant(filename: str, quant: str) -> bool:
     # No underscore may follow, or Q4_0 would also mean Q4_0_4_4.
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
-    return named or [name for name in _models(filenames) if word.search(_stem(name))]
+    word = rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)"
+    return bool(re.search(word, _stem(filename), re.IGNORECASE))
+
+
+def _side_files(filenames: Sequence[str]) -> str:
+    return f"side files, which must be named in full after a colon: {', '.join(sorted(filenames))}"
 
 
 def _models(filenames: Sequence[str]) -> list[str]:
     """A file for each model: the whole one if there is one, and otherwise its first part."""
     by_stem: dict[str, str] = {}
     for name in sorted(filenames, key=lambda name: (bool(_PART.fullmatch(name)), name)):
-        if not _COMPANION.search(PurePosixPath(name).name):
+        if not _SIDE_FILE.search(PurePosixPath(name).name):
             by_stem.setdefault(_stem(name), name)
     return sorted(by_stem.values())
 
