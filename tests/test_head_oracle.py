@@ -100,6 +100,22 @@ def test_eagle3_takes_the_tables_that_it_lacks_from_its_target(folder, target, t
         assert_matches(folder, {"model": tmp_path}, by_reference(target, head))
 
 
+@pytest.mark.parametrize(
+    ("layout", "listed", "inputs"),
+    [
+        ("original", [1, 3, 4], [2, 4, 5]),
+        ("original", [1, 4, 7], [2, 5, 8]),
+        ("original", [2, 3, 6], [2, 3, 6]),
+        ("original", [1, 4, 8], [1, 4, 8]),  # there is no layer 8 to have an output
+        ("speculators", [1, 3, 4], [1, 3, 4]),
+    ],
+)
+def test_eagle3_lists_layers_by_inputs_or_outputs(folder, target, tmp_path, layout, listed, inputs):
+    head = Eagle3Reference(target, **{TAPS: inputs})
+    head.options[TAPS] = listed
+    assert_matches(folder, {"model": head.write(tmp_path, layout)}, by_reference(target, head))
+
+
 def test_eagle3_taps_come_in_the_order_of_their_layers(folder, target, tmp_path):
     head = Eagle3Reference(target, **{TAPS: [6, 1, 3]})
     assert_matches(folder, {"model": head.write(tmp_path)}, by_reference(target, head))

@@ -41,12 +41,7 @@ class Eagle3Head(Head):
         own.only("hidden_act", "silu", "swish")
         own.only("use_aux_hidden_state", True)
         require_fit(own, target, "target_hidden_size")
-        # Heads are trained on states in the order of their layers, however the list is written.
-        self._taps = sorted(own.integers(_TAPS) or [2, target.depth // 2, target.depth - 3])
-        own.require(
-            all(0 <= tap <= target.depth for tap in self._taps),
-            f"the head reads layers {self._taps}, and the model has {target.depth}",
-        )
+        self._taps = _taps(own, target.depth)
         self._vocab_size = own.integer(
             "draft_vocab_size", target.vocab_size, most=target.vocab_size
         )
@@ -114,6 +109,22 @@ def _flattened(settings: Settings) -> Settings:
         settings.require(isinstance(nested, dict), f"{key} in config.json must be an object")
         config = config | nested
     return Settings(settings.name, config)
+
+
+def _taps(settings: Settings, depth: int) -> list[int]:
+    """The layers whose inputs the head reads, where `depth` stands for the last one's output."""
+    listed = settings.integers(_TAPS) or [2, depth // 2, depth - 3]
+    settings.require(
+        all(0 <= tap <= depth for tap in listed),
+        f"the head reads layers {sorted(listed)}, and the model has {depth}",
+    )
+    # SpecForge lists layers by their outputs, and no setting says so. The lowest state is by custom
+    # layer 1's output, so SGLang tells by the first id. speculators always lists inputs.
+    are_outputs = (
+        listed[0] == 1 and depth not in listed and "speculators_model_type" not in settings.config
+    )
+    # Heads are trained on states in the order of their layers, however the list is written.
+    return sorted(tap + are_outputs for tap in listed)
 
 
 def _attention(settings: Settings) -> Attention:
