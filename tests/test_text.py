@@ -15,7 +15,14 @@ from forerun.errors import ModelError, PromptError
 from forerun.models.source import locate
 from forerun.text import TextStream, Tokenizer
 from harness import plain_llm
-from tiny_models import CHATML, CORPUS, EOS_ID, write_tiny_llama, write_tiny_tokenizer
+from tiny_models import (
+    CHATML,
+    CORPUS,
+    EOS_ID,
+    SPECIAL_TOKENS,
+    write_tiny_llama,
+    write_tiny_tokenizer,
+)
 
 TEXTS = [
     "",
@@ -199,6 +206,16 @@ def test_tokens_declared_outside_tokenizer_json(either: Path, case: str) -> None
         ids = oracle.encode(text)
         assert tokenizer.encode(text) == ids
         assert tokenizer.decode(ids) == oracle.decode(ids, skip_special_tokens=True)
+
+
+def test_qwen3_base_declares_its_thinking_tags_in_the_config(folder: Path) -> None:
+    tokens = [declared(each, special=True) for each in SPECIAL_TOKENS]
+    decoder = dict(enumerate(tokens)) | {320: declared("<think>"), 321: declared("</think>")}
+    configure(folder, tokenizer_class="Qwen2Tokenizer", added_tokens_decoder=decoder)
+    tokenizer, text = load(folder), "<|im_start|><think>sky</think>"
+    ids = tokenizer.encode(text)
+    assert ids == AutoTokenizer.from_pretrained(folder).encode(text)
+    assert (ids[1], ids[-1], tokenizer.decode(ids)) == (320, 321, "<think>sky</think>")
 
 
 def test_a_token_that_misses_its_declared_id_gets_a_notice(

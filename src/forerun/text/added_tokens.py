@@ -97,7 +97,7 @@ class AddedTokens:
     def _fields(self, token: object, place: str) -> _Fields:
         """A token is saved as an object, or as a string if it is special."""
         saved = token if isinstance(token, dict) else {"content": token, "special": True}
-        fields = {key: saved[key] for key in ("content", *_FLAGS) if key in saved}
+        fields: _Fields = {key: saved[key] for key in ("content", *_FLAGS) if key in saved}
         try:
             fields["content"].encode()  # refuses all but a string of valid Unicode
             AddedToken(**fields)
