@@ -1,10 +1,12 @@
 import hashlib
 import json
+import re
 import threading
 import time
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -34,6 +36,7 @@ class Hub(ThreadingHTTPServer):
         }
         self.gated = False
         self.down = False
+        self.failure: tuple[str, int, str] | None = None  # part of a path, a status, a message
         self.obeys_ranges = True
         self.requests = 0
         self.downloads: list[str] = []
@@ -48,6 +51,8 @@ class HubHandler(BaseHTTPRequestHandler):
         match urlsplit(self.path).path.split("/")[1:]:
             case _ if hub.down:
                 self.answer(503)
+            case _ if hub.failure and hub.failure[0] in self.path:
+                self.answer(hub.failure[1], message=hub.failure[2])
             case ["api", "models", "owner", "model", "revision", "main"]:
                 self.answer(200, json.dumps({"id": NAME, "sha": hub.commit}).encode())
             case ["api", "models", "owner", "model", "revision", _]:
@@ -76,8 +81,12 @@ class HubHandler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def answer(self, status: int, body: bytes = b"", error: str = "", location: str = "") -> None:
+    def answer(
+        self, status: int, body: bytes = b"", error: str = "", location: str = "", message: str = ""
+    ) -> None:
         self.send_response(status)
+        if message:
+            self.send_header("X-Error-Message", message)
         if location:
             self.send_header("Location", location)
         self.send_header("X-Error-Code", error)
@@ -167,6 +176,65 @@ def test_hub_refusals_name_their_cause(hub: Hub) -> None:
     assert "no such revision" in refusal(NAME, "v9")
     hub.gated = True
     assert "gated" in refusal(NAME)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "cause"),
+    [
+        (403, "", "no such folder or hub model (HTTP 403); check the spelling"),
+        (404, "", "no such folder or hub model (HTTP 404); check the spelling"),
+        (401, "Invalid username or password.", "no such folder or hub model (HTTP 401"),
+        (401, "Invalid credentials in Authorization header", "the hub rejects your token"),
+        (403, "Access to this resource is disabled.", "has been disabled on the hub"),
+        (403, "Blocked by policy", "(HTTP 403: Blocked by policy)"),
+        (429, "", "the hub limits your requests (HTTP 429)"),
+        (500, "", "the hub is failing (HTTP 500)"),
+        (400, "", "the hub refused the request (HTTP 400)"),
+    ],
+)
+def test_a_failed_search_is_one_line_wherever_the_name_is_given(
+    hub: Hub, forerun: Any, tiny: Path, status: int, message: str, cause: str
+) -> None:
+    hub.failure = "/api/", status, message
+    for name in (NAME, f"{NAME}:Q8_0"):
+        for arguments in ([name, "sky"], [tiny, "sky", "--draft", name]):
+            ran = forerun("generate", *arguments)
+            [line] = ran.err
+            assert ran.status == 1 and NAME in line and cause in line and "None" not in line
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(401, "denies access"), (403, "denies access"), (404, "no longer has it"), (429, "limits")],
+)
+def test_a_failed_download_names_its_file_and_cause(hub: Hub, status: int, cause: str) -> None:
+    files = locate(NAME, None)
+    hub.failure = "part.safetensors", status, ""
+    expected = rf"^{NAME}: cannot download part\.safetensors: the hub {cause} [^\n]*$"
+    with pytest.raises(ModelError, match=expected):
+        files.find("part.safetensors")
+    with pytest.raises(ModelError, match=expected):
+        next(files.chunks("part.safetensors", 0, 8))
+
+
+def test_a_wrong_revision_is_named(hub: Hub) -> None:
+    assert refusal(NAME, "v9") == f"{NAME} has no such revision on the hub: 'v9'"
+    hub.failure = "v9", 403, ""  # as a mirror answers
+    assert "hub model with the revision 'v9' (HTTP 403)" in refusal(NAME, "v9")
+
+
+def test_failures_on_this_side_are_told_apart(
+    hub: Hub, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "no such folder, and HF_HUB_OFFLINE is set" in refusal(NAME)
+    with monkeypatch.context() as patch:
+        (tmp_path / "file").touch()
+        patch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "file"))
+        assert re.search(r"a local file failed \(.*\); the cache is .*file$", refusal(NAME))
+    monkeypatch.setattr(HubHandler, "do_GET", lambda handler: None)  # it hangs up
+    assert "the hub at 127.0.0.1 is out of reach" in refusal(NAME)
 
 
 def test_an_unreachable_hub(hub: Hub) -> None:

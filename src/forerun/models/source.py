@@ -3,14 +3,15 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import huggingface_hub as hub  # loads its parts on first use, so a folder does not pay for them
 
 from forerun.errors import ModelError, OptionError
+from forerun.models.hub_errors import hub_errors
 
 _CHUNK_BYTES = 1 << 20
 
@@ -115,7 +116,7 @@ class _HubFiles(ModelFiles):
         headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with (
-            _hub_errors(self.name, f"cannot download {filename}"),
+            hub_errors(self.name, filename),
             http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response,
         ):
             hf_raise_for_status(response)
@@ -129,7 +130,7 @@ class _HubFiles(ModelFiles):
     def _fetch(self, filename: str) -> Path | None:
         if filename not in self._sizes:
             return None
-        with _hub_errors(self.name, f"cannot download {filename}"):
+        with hub_errors(self.name, filename):
             return Path(hub.hf_hub_download(self.name, filename, revision=self._commit))
 
 
@@ -150,7 +151,7 @@ def locate(model: str, revision: str | None = None, needed: Needed | None = None
         raise ModelError(f"{model} is a file; give the folder that holds config.json")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ModelError(f"{model}: no such folder")
-    with _hub_errors(model, "no such folder, and the hub request failed"):
+    with hub_errors(model, revision=revision):
         if needed:
             return _open_for(model, revision, needed)
         return _open_repository(model, revision)
@@ -208,30 +209,3 @@ def _snapshot(name: str, revision: str | None, **options: Any) -> Path:
         return Path(str(hub.snapshot_download(name, revision=revision, **options)))
     finally:
         log.removeFilter(is_news)
-
-
-@contextmanager
-def _hub_errors(name: str, failure: str) -> Iterator[None]:
-    """Turn the hub client's errors, which run to many lines, into one line."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except ModelError:
-        raise
-    except errors.HFValidationError as error:
-        raise ModelError(f"{name!r} is neither a folder nor a hub name (owner/model)") from error
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{name} is gated: accept its terms on the hub, then run `hf auth login`"
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise ModelError(
-            f"{name}: no such folder or hub model (for a private one, run `hf auth login`)"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"{name} has no such revision on the hub") from error
-    except Exception as error:  # its HTTP and storage libraries share no narrower base
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        reason = str(cause or error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"{name}: {failure}: {reason}") from error
