@@ -15,6 +15,7 @@ from forerun.errors import ModelError
 from forerun.models.settings import Settings
 from forerun.models.source import ModelFiles
 
+ADAPTER = "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
@@ -86,11 +87,17 @@ class Checkpoint(Settings):
 
     def __init__(self, files: ModelFiles) -> None:
         config = files.json("config.json")
+        self.has_adapter = files.size(ADAPTER) is not None
+        if config is None and self.has_adapter:
+            raise ModelError(
+                f"{files.name} is an adapter ({ADAPTER}); merge it into its model first"
+            )
         if config is None:
             raise ModelError(f"{files.name} has no config.json")
         super().__init__(files.name, config)
         self.files = files
         self.read_from = files.found
+        self._asked: set[str] = set()  # tensors, by their stored names
         self.converted_types: set[str] = set()  # that the user has been told load as int8
         self.generation_config = files.json("generation_config.json") or {}
 
@@ -112,7 +119,12 @@ class Checkpoint(Settings):
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def unread(self) -> set[str]:
+        """The stored tensors that nothing has asked for."""
+        return self._entries.keys() - self._asked
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        self._asked.add(name)
         entry = self._entries.get(name)
         if entry is None:
             raise ModelError(f"{self.name}: the checkpoint has no tensor {name}")
@@ -129,6 +141,7 @@ class Checkpoint(Settings):
         return FloatTensor(shape, _STORED_TYPES[entry.dtype], entry.path, entry.offset)
 
     def ids(self, name: str, size: int) -> np.ndarray:
+        self._asked.add(name)
         entry = self._entries.get(name)
         if entry is None or entry.dtype not in _ID_TYPES or entry.shape != (size,):
             raise ModelError(f"{self.name}: the checkpoint has no tensor {name} of {size} integers")

@@ -11,6 +11,7 @@ from forerun.models.decoder import Decoder
 from forerun.models.heads.head import Head
 from forerun.models.heads.runner import MOST_HEAD_ROWS, HeadRunner
 from forerun.models.passes import PassRunner
+from forerun.models.unused import note_unused
 from forerun.models.weights import Progress, Quantization, Weights
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable, pages_for
 
@@ -51,6 +52,7 @@ class Runner(PassRunner):
             self.page_bytes += HeadRunner.page_bytes(head, backend, format)
             parts.append(Weights(head.checkpoint, backend, _head_quantization(config)))
             head.declare(parts[1])
+        note_unused(checkpoint, model.depth, head is not None and head.checkpoint is checkpoint)
         self.weight_bytes = sum(part.bytes for part in parts)
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
         is_shared = bool(config.speculative_config.model) and not head  # with a draft model

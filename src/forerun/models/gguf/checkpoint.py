@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint, FloatTensor, StoredTensor
+from forerun.models.checkpoint import ADAPTER, Checkpoint, FloatTensor, StoredTensor
 from forerun.models.gguf.architectures import translate
 from forerun.models.gguf.layout import FLOAT_TYPES, Layout, Placed, Type
 from forerun.models.gguf.metadata import Metadata
-from forerun.models.gguf.names import stored_as
+from forerun.models.gguf.names import ROPE_DIVISORS, stored_as
 from forerun.models.gguf.tensors import BlockTensor, Deinterleaved
 from forerun.models.gguf.vocabulary import Vocabulary
 from forerun.models.source import ModelFiles
@@ -31,6 +31,7 @@ class GgufCheckpoint(Checkpoint):
         self._architecture, config = translate(layout)
         super().__init__(_ImpliedFiles(name, layout.metadata, config))
         self.read_from = files.found
+        self.has_adapter = files.size(ADAPTER) is not None
         sizes = [(math.prod(each.shape), each.type) for each in layout.tensors.values()]
         bits = sum(size * _LOADED_BITS.get(kind, _INT8_BITS) for size, kind in sizes)
         self.least_bits = bits / sum(size for size, _ in sizes)
@@ -43,10 +44,14 @@ class GgufCheckpoint(Checkpoint):
         stored = stored_as(name, self._architecture.layer_names)
         return stored is not None and stored.name in self._layout.tensors
 
+    def unread(self) -> set[str]:
+        return self._layout.tensors.keys() - self._asked - {ROPE_DIVISORS}
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = stored_as(name, self._architecture.layer_names)
         if stored is None:
             raise ModelError(f"{self.name} has no tensor for {name}")
+        self._asked.add(stored.name)
         placed = self._layout.tensor(stored.name)
         whole = shape if stored.expert is None else (self._expert_count(), *shape)
         if placed.shape not in (whole, (1, *whole)):  # ERNIE stores a bias as a row
@@ -83,6 +88,9 @@ class _ImpliedFiles(ModelFiles):
         }
 
     def find(self, filename: str) -> Path | None:
+        return None
+
+    def size(self, filename: str) -> int | None:
         return None
 
     def json(self, filename: str) -> dict[str, Any] | None:
