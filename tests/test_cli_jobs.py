@@ -41,6 +41,7 @@ def whole(job, target, interrupt_after):
     """The result of an unbroken run. The output is left as Ctrl-C leaves it."""
     job()
     expected = essence(target)
+    target.unlink()
     interrupt_after(lambda delta: delta.result and delta.prompt_index == 2)
     with pytest.raises(KeyboardInterrupt):
         job()
@@ -55,7 +56,8 @@ def test_the_same_command_runs_only_the_missing_rows(job, whole, target, monkeyp
     assert essence(target) == whole
     assert [request.params.max_tokens for request in added] == [200]
     assert ran.status == 1 and ran.err[-1].startswith("4 rows (1 failed)")
-    assert sorted(path.name for path in target.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+    left = sorted(path.name for path in target.parent.iterdir())
+    assert left == ["in.jsonl", "out.jsonl", "out.jsonl.forerun-retry"]
 
 
 def test_a_second_interrupt_loses_nothing(job, whole, target, interrupt_after):

@@ -8,13 +8,15 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TextIO
 
 from forerun.cli import jsontext, results, rows, terminal
 from forerun.cli.loading import load
+from forerun.cli.origin import Origin
 from forerun.cli.prompts import Framing
-from forerun.cli.resuming import Earlier, Journal
+from forerun.cli.resuming import Journal
+from forerun.cli.saving import ResultFile
 from forerun.cli.scaling import Scale
 from forerun.cli.tasks import PromptTask, Task
 from forerun.config import EngineConfig, SamplingParams
@@ -48,29 +50,48 @@ def run(
         read, written = os.fstat(lines.fileno()), os.fstat(output.fileno())
         if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
             raise OptionError("the output is the same file as --input; choose another")
-        journal = Journal(output) if target != "-" and stat.S_ISREG(written.st_mode) else None
-        earlier = journal.read(config, params, framing, lines) if journal else Earlier()
-        driver = files.enter_context(scale.driver(config)) if scale else load(config)
-        # A flag that this model refuses is one error, not one in every row.
-        driver.intake.prepare({"prompt_token_ids": [0]}, params)
+        is_shown, journal = not output.isatty(), None
+        if target != "-" and stat.S_ISREG(written.st_mode):
+            saved = files.enter_context(closing(ResultFile(output)))
+            journal = Journal(saved, config, params, framing, lines)
+        # Replicas end before the journal does, so that Ctrl-C while they stop costs no row.
+        with scale.driver(config) if scale else nullcontext(load(config)) as driver:
+            # A flag that this model refuses is one error, not one in every row.
+            driver.intake.prepare({"prompt_token_ids": [0]}, params)
+            if journal:
+                batch = _Batch(driver, journal.file_for, journal.begin(lambda: Origin.of(driver)))
+                files.enter_context(_saying_what_is_saved(batch, target, journal.can_resume))
+            else:
+                batch = _Batch(driver, lambda _: output, set())
+            is_counted = sys.stderr.isatty() and lines.seekable()
+            total = sum(1 for _ in rows.preview(lines)) if is_counted else None
+            started = time.perf_counter()
+            with terminal.progress("Generating", visible=is_shown) as advance:
+                batch.run(
+                    lines,
+                    lambda line: _task(line, driver.intake, config, params, framing),
+                    lambda count: advance(count, total),
+                )
+            rate = batch.totals.generated_tokens / (time.perf_counter() - started)
         if journal:
-            journal.begin(earlier)
-        if done := earlier.rows + len(earlier.ahead):
-            terminal.note(f"resuming with {results.count(done, 'row')} done")
-        is_counted = sys.stderr.isatty() and lines.seekable()
-        total = sum(1 for _ in rows.preview(lines)) if is_counted else None
-        started = time.perf_counter()
-        with terminal.progress("Generating", visible=not output.isatty()) as advance:
-            batch = _Batch(driver, output, earlier, lambda count: advance(count, total))
-            batch.run(lines, lambda line: _task(line, driver.intake, config, params, framing))
-        if journal:
-            journal.finish()
-    rate = batch.totals.generated_tokens / (time.perf_counter() - started)
+            journal.finish(has_bad_rows=bool(batch.failures))
+    can_retry = batch.failures and journal and journal.can_resume
     terminal.note(
-        f"{results.count(batch.written, 'row')} ({batch.failures} failed); "
+        f"{results.count(batch.good + batch.failures, 'row')} ({batch.failures} failed); "
         f"{results.speed(batch.totals, rate, driver.isa)}"
+        f"{'; the same command tries the failed rows again' if can_retry else ''}"
     )
     return batch.failures
+
+
+@contextmanager
+def _saying_what_is_saved(batch: "_Batch", target: str, can_resume: bool) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, ForerunError):
+        how = "the same command resumes" if can_resume else "only an --input file can be resumed"
+        terminal.note(f"stopped with {results.count(batch.good, 'row')} saved in {target}; {how}")
+        raise
 
 
 def _task(
@@ -96,37 +117,34 @@ def _task(
 class _Row:
     number: int
     text: str | None = None  # once it is finished
+    is_good: bool = True
     unfinished: int = 0  # requests
 
 
 class _Batch:
     def __init__(
-        self,
-        driver: "Driver | ReplicaDriver",
-        output: TextIO,
-        earlier: Earlier,
-        advance: Callable[[int], None],
+        self, driver: "Driver | ReplicaDriver", file_for: Callable[[int], TextIO], done: set[int]
     ) -> None:
-        self.written = earlier.rows
-        self.failures = earlier.failures
+        self.good, self.failures = len(done), 0  # that are written
         self.totals = Metrics()
         self._driver = driver
-        self._output = output
-        self._ahead = earlier.ahead
-        self._advance = advance
+        self._file_for = file_for
+        self._done = done
         self._unwritten: deque[_Row] = deque()
         self._more = True
 
-    def run(self, lines: TextIO, task_of: Callable[[str], Task]) -> None:
-        self._advance(self.written)
-        numbered = itertools.islice(rows.numbered(lines), self.written, None)
+    def run(
+        self, lines: TextIO, task_of: Callable[[str], Task], advance: Callable[[int], None]
+    ) -> None:
+        self._advance = advance
+        advance(self.good)
+        numbered = (it for it in rows.numbered(lines) if it[0] not in self._done)
         try:
             while self._more:
                 self._run_until_paused(self._read(numbered, task_of))
         finally:
             # If the run was cut short, keep the rows that finished ahead of their turn as well.
             self._unwritten = deque(row for row in self._unwritten if row.text)
-            self._unwritten.extend(itertools.starmap(_Row, self._ahead.items()))
             self._write_ready()
 
     def _run_until_paused(self, work: Iterator[tuple[_Row, Task]]) -> None:
@@ -162,10 +180,8 @@ class _Batch:
     ) -> Iterator[tuple[_Row, Task]]:
         """The rows that need the engine. The others are finished on the way."""
         for number, line in numbered:
-            self._unwritten.append(row := _Row(number, self._ahead.pop(number, None)))
-            if row.text:
-                self._write_ready()
-            elif (task := task_of(line)).requests:
+            self._unwritten.append(row := _Row(number))
+            if (task := task_of(line)).requests:
                 yield row, task
             else:
                 self._finish(row, task)
@@ -175,15 +191,17 @@ class _Batch:
 
     def _finish(self, row: _Row, task: Task) -> None:
         if task.error is not None:
-            self.failures += 1
+            row.is_good = False
             terminal.error(f"line {row.number}: {task.error}")
         row.text = jsontext.line({"line": row.number} | task.fields())
         self._write_ready()
 
     def _write_ready(self) -> None:
         while self._unwritten and (text := self._unwritten[0].text):
-            self._unwritten.popleft()
-            self._output.write(text)
-            self._output.flush()
-            self.written += 1
-        self._advance(self.written)
+            file = self._file_for(self._unwritten[0].number)  # if Ctrl-C stops it, the row stays
+            row = self._unwritten.popleft()
+            file.write(text)
+            file.flush()
+            self.good += row.is_good
+            self.failures += not row.is_good
+        self._advance(self.good + self.failures)

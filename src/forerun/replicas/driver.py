@@ -20,6 +20,7 @@ from forerun.replicas.relay import NoReplica, Relay
 class ReplicaDriver:
     def __init__(self, relay: Relay, intake: Intake, most_open: int) -> None:
         self.intake = intake
+        self.identity = relay.roster.identity
         self.isa = relay.roster.identity[ISA]
         self._relay, self._most_open = relay, most_open
 

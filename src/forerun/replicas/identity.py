@@ -13,7 +13,7 @@ from forerun.text import Tokenizer
 
 Identity = Mapping[str, str]  # by the words that an error uses, with the likeliest causes first
 
-ISA, TOKENIZER = "instruction set", "tokenizer"
+ISA, TOKENIZER, _ARITHMETIC = "instruction set", "tokenizer", "arithmetic"
 _CHUNK_BYTES = 1 << 20
 _PROBE = SamplingParams(seed=0, temperature=1, max_tokens=4, logprobs=8, speculate=False)
 _PROBE_TOKENS = 12  # which fill no page, so that the probe leaves no trace
@@ -21,14 +21,22 @@ _PROBE_TOKENS = 12  # which fill no page, so that the probe leaves no trace
 
 def identify(engine: Engine, intake: Intake) -> Identity:
     """The formats are no part of it, since every replica is given the same options."""
-    files = engine.runner.read_from
     return {
         ISA: engine.runner.backend.isa,
         TOKENIZER: digest_of_tokenizer(intake.tokenizer),
-        **{name: _digest_of_file(files[name]) for name in sorted(files)},
+        **digests_of_files(engine),
         # Another release, maths library or GPU can round differently under the same names.
-        "arithmetic": _probe(engine, intake),
+        _ARITHMETIC: _probe(engine, intake),
     }
+
+
+def digests_of_files(engine: Engine) -> dict[str, str]:
+    """Journals of jobs store these, so the hash must stay as it is."""
+    return {name: _digest_of_file(path) for name, path in sorted(engine.runner.read_from.items())}
+
+
+def files_of(identity: Identity) -> dict[str, str]:
+    return {name: it for name, it in identity.items() if name not in (ISA, TOKENIZER, _ARITHMETIC)}
 
 
 def difference(one: Identity, other: Identity) -> str | None:
