@@ -50,6 +50,7 @@ def run(
         read, written = os.fstat(lines.fileno()), os.fstat(output.fileno())
         if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
             raise OptionError("the output is the same file as --input; choose another")
+        rows.require_rows(lines, source)
         is_shown, journal = not output.isatty(), None
         if target != "-" and stat.S_ISREG(written.st_mode):
             saved = files.enter_context(closing(ResultFile(output)))

@@ -21,6 +21,7 @@ def read_cases(source: str, params: SamplingParams, framing: Framing) -> list[Ca
     """One from each category in turn, so that any first few are a fair sample."""
     cases = []
     with rows.open_lines(source) as lines:
+        rows.require_rows(lines, source)
         for number, line in rows.numbered(lines):
             try:
                 row = rows.parse(line)

@@ -8,7 +8,7 @@ import typer
 
 from forerun.cli import flags, terminal
 from forerun.cli.loading import load
-from forerun.cli.prompts import Framing, Message, require_utf8
+from forerun.cli.prompts import Framing, Message, require_text, require_utf8
 from forerun.cli.reply import Reply
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import ContextError, PromptError
@@ -80,5 +80,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    for line in sys.stdin.buffer:
+    for number, line in enumerate(sys.stdin.buffer):
+        if not number:
+            require_text(line, "stdin")
         yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")

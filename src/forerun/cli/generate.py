@@ -7,7 +7,7 @@ import typer
 
 from forerun.cli import batch, flags, scaling, terminal
 from forerun.cli.loading import load
-from forerun.cli.prompts import Framing, require_utf8
+from forerun.cli.prompts import Framing, require_text, require_utf8
 from forerun.cli.reply import Reply
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import OptionError
@@ -60,6 +60,7 @@ def generate(
 def _read_stdin(raw: bool) -> str:
     if sys.stdin.isatty():
         terminal.note("Type the prompt, then Enter and Ctrl-D.")
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    require_text(given := sys.stdin.buffer.read(), "stdin")
+    text = given.decode("utf-8-sig", "surrogateescape")
     # The newline that ends a file or an `echo` is no part of a message. Raw text stays exact.
     return text if raw else text.removesuffix("\n").removesuffix("\r")

@@ -1,5 +1,6 @@
 """How the user's text becomes a prompt."""
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,16 @@ def require_utf8(text: str, what: str) -> str:
         byte = ord(stray[0]) - 0xDC00
         raise PromptError(f"{what} is not UTF-8 (byte {byte:#x} at character {stray.start() + 1})")
     return text
+
+
+def require_text(start: bytes, what: str) -> None:
+    """UTF-16 and binary files can pass for UTF-8, but not with a byte order mark or a NUL."""
+    if not (encoding := json.detect_encoding(start)).startswith("utf-8"):
+        raise PromptError(f"{what} looks like {encoding[:6].upper()}; save it as UTF-8")
+    if b"\0" in start:
+        raise PromptError(
+            f"{what} is not UTF-8 text; it looks compressed (as by gzip), binary, or like UTF-16"
+        )
 
 
 def explain(error: ForerunError) -> str:

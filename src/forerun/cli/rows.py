@@ -1,12 +1,14 @@
 """A file of prompts, one to a line."""
 
 import dataclasses
+import io
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from forerun.cli import jsontext
-from forerun.cli.prompts import Framing, require_utf8
+from forerun.cli.prompts import Framing, require_text, require_utf8
 from forerun.config import SamplingParams
 from forerun.config.checks import brief, suggestion
 from forerun.errors import OptionError, PromptError
@@ -14,11 +16,19 @@ from forerun.errors import OptionError, PromptError
 _PROMPTS = ("prompt", "messages", "prompt_token_ids")
 _OPTIONS = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _FIELDS = ("id", *_PROMPTS, *_OPTIONS)
+_ROW_START = re.compile(rb'(\xef\xbb\xbf)?\s*[{"][^\0]{3}')
 
 
 def open_lines(source: str) -> TextIO:
     file = sys.stdin.fileno() if source == "-" else source
     return open(file, encoding="utf-8", errors="surrogateescape", closefd=source != "-")
+
+
+def require_rows(lines: TextIO, source: str) -> None:
+    """Refuses a file that is not text. In one that starts as a row does, a NUL is a bad row."""
+    start = cast(io.BufferedReader, lines.buffer).peek()
+    if not _ROW_START.match(start):
+        require_text(start, "stdin" if source == "-" else source)
 
 
 def numbered(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
