@@ -4,11 +4,14 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import urllib.request
+import warnings
+from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
 import openai
@@ -16,10 +19,12 @@ import psutil
 import pytest
 
 from forerun import ForerunError, SamplingParams
-from forerun.replicas.cluster import joined
+from forerun.config import EngineConfig
+from forerun.replicas.cluster import check_device, joined
 from harness import plain_llm, prompt
 from live_server import wait_until
 from test_cli_process import start
+from test_cli_repeating import retrain
 from tiny_models import write_tiny_llama
 
 TOKENS = 1500
@@ -30,7 +35,15 @@ cluster.prepare(None)
 import ray
 with cluster.joined(None, 2):
     print(ray.get_runtime_context().gcs_address, os.environ["RAY_AUTH_TOKEN"], flush=True)
-    sys.stdin.read()
+    for _ in sys.stdin:  # another user takes a CPU
+        user = ray.remote(num_cpus=1)(type("User", (), {"ready": lambda _: "busy"})).remote()
+        print(ray.get(user.ready.remote()), flush=True)
+"""
+IMPATIENT = """
+from forerun.cli import main
+from forerun.replicas import deployment
+deployment.MAX_UNPLACED_SECONDS = 0
+main()
 """
 
 
@@ -143,6 +156,7 @@ def test_streams_outlive_a_replica(model, environment, tmp_path):
 def test_a_job_on_a_cluster_is_interrupted_and_resumes(
     model, environment, forerun, jsonl, tmp_path
 ):
+    model = shutil.copytree(original := model, tmp_path / "model")
     rows = [prompt(9, seed) | {"max_tokens": 200} for seed in range(40)]
     target, alone = tmp_path / "out.jsonl", tmp_path / "alone.jsonl"
     job = ["generate", model, "--input", jsonl(*rows, b"bad"), "--seed", 1, "--ignore-eos"]
@@ -152,7 +166,8 @@ def test_a_job_on_a_cluster_is_interrupted_and_resumes(
         address, token = cluster.stdout.readline().split()
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
         environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-        job = ["-m", "forerun", *job, "--output", target, "--ray-address", address]
+        on_one_engine = [*job, "--output", target]
+        job = ["-m", "forerun", *on_one_engine, "--ray-address", address]
         job += ["--replicas", 2]
 
         with started(environment, *job, "--max-num-seqs", 1) as first:
@@ -160,9 +175,23 @@ def test_a_job_on_a_cluster_is_interrupted_and_resumes(
             first.send_signal(signal.SIGINT)
             assert first.wait(60) == 130
         wait_until(lambda: not replicas_of(cluster))
+        retrain(model)
+        assert "another model (model.safetensors differs)" in forerun(*on_one_engine).err[0]
+        with started(environment, *job, stderr=subprocess.PIPE) as refused:
+            errors = refused.communicate(timeout=240)[1]
+        assert refused.returncode == 1 and "another model (model.safetensors differs)" in errors
+        shutil.copy(original / "model.safetensors", model)
         with started(environment, *job, stderr=subprocess.PIPE) as second:
             errors = second.communicate(timeout=240)[1]
         assert second.returncode == 1 and re.search(r"resuming with [1-3]?\d rows? done", errors)
+        assert forerun(*on_one_engine).err[0] == "resuming with 40 rows done"
+
+        print(file=cluster.stdin, flush=True)
+        assert cluster.stdout.readline() == "busy\n"
+        with started(environment, "-c", IMPATIENT, *job[2:], stderr=subprocess.PIPE) as late:
+            *_, error = late.communicate(timeout=240)[1].splitlines()
+        assert late.returncode == 1 and "the cluster is busy" in error and "needs 1 CPU" in error
+        wait_until(lambda: not replicas_of(cluster))
         cluster.terminate()
         assert cluster.wait(60) == 128 + signal.SIGTERM
 
@@ -174,12 +203,95 @@ def test_a_job_on_a_cluster_is_interrupted_and_resumes(
 
 
 @pytest.mark.parametrize(
+    ("number", "is_starting", "status"),
+    [(signal.SIGINT, True, 130), (signal.SIGTERM, True, 143), (signal.SIGKILL, False, -9)],
+)
+def test_no_process_outlives_a_private_ray(environment, number, is_starting, status):
+    script = "from forerun.cli import app, main\napp.run = lambda _: exec(%r)\nmain()"
+    catching = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with started(environment, "-c", script % (catching + CLUSTER), **pipes) as front:
+
+        def has_agents():
+            with contextlib.suppress(psutil.Error):
+                return any(len(it.children()) > 1 for it in family(front))
+
+        wait_until(has_agents, 240) if is_starting else front.stdout.readline()
+        everyone = family(front)
+        front.send_signal(number)
+        assert front.wait(60) == status
+        wait_until(lambda: all(map(is_gone, everyone)), 30)  # by themselves they take a minute
+
+
+@pytest.fixture
+def deployment():
+    with warnings.catch_warnings(action="ignore"):
+        from forerun.replicas import deployment  # not while tests are collected, since Ray is slow
+
+    return deployment
+
+
+@pytest.mark.parametrize(
+    ("pids", "outcome"),
+    [
+        ([[None, None]] * 50 + [[7, 8]] * 9000, contextlib.nullcontext()),  # a slow download
+        ([[7, 8]] * 9000 + [[7, None]] * 50, contextlib.nullcontext()),  # and then a second try
+        ([[7, None]] * 70, pytest.raises(ForerunError, match=r"room for 1 of 2 .* 3 CPU .* free")),
+    ],
+)
+def test_only_a_replica_with_no_room_times_out(deployment, monkeypatch, pids, outcome):
+    """Each poll takes a second."""
+    seconds = []
+
+    def details():
+        now = pids[len(seconds)] if len(seconds) < len(pids) else None
+        replicas = {"replicas": [{"pid": pid} for pid in now or ()]}
+        status = "DEPLOYING" if now else "RUNNING"
+        return {"applications": {"a": {"status": status, "deployments": {"d": replicas}}}}
+
+    clock = SimpleNamespace(monotonic=seconds.__len__, sleep=seconds.append)
+    monkeypatch.setattr(deployment, "time", clock)
+    monkeypatch.setattr(deployment, "_get_global_client", lambda: Mock(get_serve_details=details))
+    monkeypatch.setattr(deployment.ray, "available_resources", lambda: {"CPU": 3.0})
+    with outcome:
+        deployment._await_start("a", 2, {"num_cpus": 4, "num_gpus": 0}, is_private=False)
+
+
+def test_replicas_that_are_gone_are_told_from_a_failed_broadcast(deployment):
+    def reports(*answers, failure=None):
+        response = Mock(results=Mock(return_value=answers, side_effect=failure))
+        return deployment.Deployment(Mock(broadcast=lambda _: response), 0).reports()
+
+    died, answer = deployment.ActorDiedError(), ForerunError("a report")
+    assert reports(died, died) == reports(failure=deployment.DeploymentUnavailableError("d")) == []
+    assert reports(TimeoutError(), answer, died) == [answer]
+    for answers, failure in [((), TimeoutError()), ((died, TimeoutError()), None)]:
+        with pytest.raises(TimeoutError):
+            reports(*answers, failure=failure)
+
+
+def test_replicas_share_the_cpus_that_are_free(deployment, monkeypatch):
+    nodes = [{"Alive": True, "Resources": {"CPU": 64.0}}]
+    monkeypatch.setattr("ray.nodes", lambda: nodes)
+    monkeypatch.setattr("ray._private.state.available_resources_per_node", lambda: {0: {"CPU": 9}})
+    shares = deployment.cluster.share_out(EngineConfig(model="m"), 2, is_private=False)
+    assert shares == (4, {"num_cpus": 4, "num_gpus": 0})
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda", "cuda:0", "torch:cuda", "example:3"])
+def test_devices_that_replicas_take(device):
+    check_device(device)
+
+
+@pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("serve M --ray-address auto", "needs --replicas"),
         ("serve M --replicas 0", "--replicas"),
         ("serve M --replicas 2 --ray-address local", "must name a cluster"),
         ("serve M --replicas 2 --ray-address ray://127.0.0.1:10001", "no URL"),
+        ("serve M --port 0 --replicas 2 --device cuda:1", "use --device cuda, and CUDA_VISIBLE"),
+        ("generate M --input /dev/null --replicas 1 --device torch:cuda:2", "--device torch:cuda,"),
         ("generate M hi --replicas 2", "needs --input"),
     ],
 )

@@ -7,6 +7,7 @@ import pickle
 import shutil
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -16,6 +17,7 @@ from forerun.backends.cpu import _native
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
 from forerun.replicas import relay as relay_module
+from forerun.replicas import roster as roster_module
 from forerun.replicas.driver import ReplicaDriver
 from forerun.replicas.placement import MOST_LEAD, Placement
 from forerun.replicas.relay import NoReplica, Relay
@@ -160,6 +162,32 @@ def test_counters_outlive_a_replica(fleet, tiny):
     fleet.roster.hear(fleet.reports())
     after = fleet.relay.gauges()
     assert (before.engines, after.engines, before.generated, after.generated) == (2, 1, 240, 240)
+
+
+def test_failed_polls_keep_the_last_known_replicas_for_a_while(fleet, tiny, monkeypatch):
+    first, second = fleet.add(tiny), fleet.add(tiny)
+    clock, failing = SimpleNamespace(monotonic=lambda: now), False
+
+    def ask():
+        if failing:
+            raise TimeoutError
+        return fleet.reports()
+
+    roster = Roster(fleet.reports(), ask)
+    roster.close()
+    monkeypatch.setattr(roster_module, "time", clock)
+    for now, failing, dead, members in [  # noqa: B007
+        (1000, True, [], [first, second]),
+        (1029, True, [], [first, second]),
+        (1030, False, [first], [second]),
+        (1031, True, [], [second]),
+        (1061, True, [], []),
+        (1062, False, [], [second]),
+        (1063, False, [second], []),
+    ]:
+        fleet.dead.update(dead)
+        roster.poll()
+        assert list(roster.members) == members
 
 
 @pytest.fixture

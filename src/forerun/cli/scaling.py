@@ -50,6 +50,7 @@ class Scale(NamedTuple):
     ) -> Iterator[tuple["Relay", "Intake"]]:
         from forerun.replicas import cluster
 
+        cluster.check_device(config.device)
         cluster.prepare(self.address)
         with needing_extra("ray", "--replicas"):
             from forerun.replicas.front import open_front

@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 from forerun.backends.cpu.limits import usable_cores
 from forerun.config import EngineConfig
 from forerun.errors import ForerunError, OptionError
+from forerun.replicas.reaper import Reaper
 
 # Only requests and deltas pass through the store.
 _PRIVATE: dict[str, Any] = {"include_dashboard": False, "object_store_memory": 256 << 20}
@@ -36,6 +37,16 @@ def prepare(address: str | None) -> None:
         )
 
 
+def check_device(device: str) -> None:
+    """Ray shows each replica only its own GPU, which is then number 0."""
+    kind, _, index = device.removeprefix("torch:").partition(":")
+    if kind == "cuda" and index not in ("", "0"):
+        raise OptionError(
+            f"Ray gives each replica its GPU, so --replicas cannot take --device {device}; use "
+            f"--device {device.removesuffix(f':{index}')}, and CUDA_VISIBLE_DEVICES to choose GPUs"
+        )
+
+
 @contextlib.contextmanager
 def joined(address: str | None, replicas: int) -> Iterator[dict[str, str]]:
     """Gives the variables that a replica's process must have."""
@@ -46,16 +57,23 @@ def joined(address: str | None, replicas: int) -> Iterator[dict[str, str]]:
         try:
             if address is None:
                 passed["HOME"] = str(Path.home())
-                with _home_of_its_own(Path(stack.enter_context(tempfile.TemporaryDirectory()))):
+                home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                reaper = Reaper()
+                for step in (reaper.reap, ray.shutdown, reaper.note):  # they run last to first
+                    stack.callback(step)
+                with _home_of_its_own(home):
                     ray.init("local", num_cpus=replicas, **_PRIVATE, **_QUIET)
+                reaper.watch()
             else:
                 _knock(address)
                 ray.init(address, **_QUIET)
+                stack.callback(ray.shutdown)
+        except SystemExit:  # Ray's handler of SIGTERM, which has another status
+            sys.exit(128 + signal.SIGTERM)
         except Exception as error:  # Ray has no one type for these
             attempt = "start Ray" if address is None else f"join Ray at {address}"
             reason = str(error).strip().partition("\n")[0]
             raise ForerunError(f"cannot {attempt}: {reason}") from error
-        stack.callback(ray.shutdown)
         # Ray's own handler prints a stack dump, as for a crash.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         yield passed
@@ -64,6 +82,7 @@ def joined(address: str | None, replicas: int) -> Iterator[dict[str, str]]:
 def share_out(config: EngineConfig, replicas: int, is_private: bool) -> tuple[int, dict[str, int]]:
     """Each replica's threads, and what it reserves. Ray would wait for ever for what it lacks."""
     import ray
+    from ray._private.state import available_resources_per_node
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = int("cuda" in config.device.split(":"))
@@ -75,17 +94,18 @@ def share_out(config: EngineConfig, replicas: int, is_private: bool) -> tuple[in
             "num_gpus": gpus,
         }
 
-    def room(threads: int) -> int:
+    def room(nodes: list[dict[str, float]], threads: int) -> int:
         most = [int(it.get("GPU", 0)) if gpus else replicas for it in nodes]
         return sum(map(min, most, (int(it.get("CPU", 0)) // threads for it in nodes)))
 
     threads = config.threads or 1
-    if room(threads) < replicas:
+    if room(nodes, threads) < replicas:
         raise OptionError(
-            f"--replicas is {replicas}, but the cluster has CPUs for {room(threads)} "
+            f"--replicas is {replicas}, but the cluster has CPUs for {room(nodes, threads)} "
             f"with --threads {threads}"
         )
-    while not config.threads and room(threads + 1) >= replicas:
+    free = list(available_resources_per_node().values())
+    while not config.threads and room(free, threads + 1) >= replicas:
         threads += 1
     return threads, {"num_cpus": threads, "num_gpus": gpus}
 

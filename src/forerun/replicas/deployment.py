@@ -7,12 +7,15 @@ import gc
 import logging
 import os
 import secrets
+import time
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
+import ray
 from ray import serve
-from ray.exceptions import RayError, RayTaskError
-from ray.serve.exceptions import RayServeException
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from forerun.config import EngineConfig
@@ -23,6 +26,8 @@ from forerun.replicas.replica import Message, Replica, Status
 from forerun.replicas.roster import Report
 from forerun.replicas.router import NamedReplicaRouter
 
+MAX_UNPLACED_SECONDS = 60.0  # for room on a cluster. A replica that has it may load for any time
+_POLL_SECONDS = 0.1
 _STATUS_SECONDS = 10.0
 _UNBOUNDED = 1 << 20  # requests wait in an engine's queue, and not in Serve's
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
@@ -40,13 +45,17 @@ class Deployment:
         self._streaming = handle.options(method_name="generate", stream=True)
 
     def reports(self) -> list[Report]:
+        """Empty only if no replica is left. It raises if there is no telling."""
         try:
             answers = self._handle.broadcast("status").results(
                 timeout_s=_STATUS_SECONDS, return_exceptions=True
             )
-        except (RayError, RayServeException, TimeoutError):
+        except DeploymentUnavailableError:
             return []
-        return [it for it in answers if isinstance(it, Status | ForerunError)]
+        reports = [it for it in answers if isinstance(it, Status | ForerunError)]
+        if not reports and (lost := [it for it in answers if not isinstance(it, ActorDiedError)]):
+            raise lost[0]
+        return reports
 
     async def call(self, request: Request, replica: str) -> AsyncGenerator[Message, None]:
         response: Any = self._streaming.remote(request, self._gap_seconds, to=replica)
@@ -83,15 +92,45 @@ def deployed(
         name = f"forerun-{secrets.token_hex(4)}"
         serve.start(proxy_location="Disabled", logging_config=_LOGGING)
         try:
-            try:
-                handle = serve.run(application, name=name, route_prefix=None)
-            except RuntimeError as error:
-                reason = str(error).strip().rpartition("\n")[2]
-                raise ForerunError(f"the replicas did not start: {reason}") from error
+            [handle] = serve.run_many(
+                [serve.RunTarget(application, name=name, route_prefix=None)],
+                wait_for_ingress_deployment_creation=False,
+                wait_for_applications_running=False,
+            )
+            _await_start(name, replicas, resources, is_private=address is None)
             yield Deployment(handle, gap_seconds)
         finally:
             if address is not None:
                 serve.delete(name)
+
+
+def _await_start(name: str, replicas: int, resources: dict[str, int], is_private: bool) -> None:
+    """Serve's own wait has no end, and its public status does not tell queued from loading."""
+    client: Any = _get_global_client()
+    deadline = time.monotonic() + MAX_UNPLACED_SECONDS
+    while True:
+        application = client.get_serve_details()["applications"].get(name)
+        if not application:
+            raise ForerunError(f"the replicas did not start: {name} was deleted")
+        if application["status"] == "RUNNING":
+            return
+        deployments = application["deployments"].values()
+        if application["status"] == "DEPLOY_FAILED":
+            messages = [application["message"], *(it["message"] for it in deployments)]
+            reason = "\n".join(messages).strip().rpartition("\n")[2]
+            raise ForerunError(f"the replicas did not start: {reason}")
+        placed = sum(bool(one.get("pid")) for it in deployments for one in it["replicas"])
+        if is_private or placed >= replicas:
+            deadline = time.monotonic() + MAX_UNPLACED_SECONDS
+        elif time.monotonic() > deadline:
+            free = ray.available_resources()
+            raise ForerunError(
+                f"the cluster is busy: in {MAX_UNPLACED_SECONDS:.0f} seconds it had room for "
+                f"{placed} of {replicas} replicas. Each needs {resources['num_cpus']} CPU and "
+                f"{resources['num_gpus']} GPU on one node, and {free.get('CPU', 0):g} CPU and "
+                f"{free.get('GPU', 0):g} GPU are free; lower --replicas or --threads, or try later"
+            )
+        time.sleep(_POLL_SECONDS)
 
 
 def _from_anywhere(config: EngineConfig) -> EngineConfig:

@@ -1,6 +1,7 @@
 """The process that takes requests. It reads the tokenizer, and none of the weights."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 from forerun.config import EngineConfig
@@ -9,11 +10,13 @@ from forerun.errors import ForerunError
 from forerun.models.family import describe
 from forerun.models.opening import open_checkpoint
 from forerun.replicas import identity
-from forerun.replicas.deployment import deployed
+from forerun.replicas.deployment import Deployment, deployed
 from forerun.replicas.relay import Relay
-from forerun.replicas.roster import Roster
+from forerun.replicas.roster import Report, Roster
 from forerun.sampling.grammar import Grammars
 from forerun.text import Tokenizer
+
+_MAX_FIRST_POLLS = 3
 
 
 @contextlib.contextmanager
@@ -29,8 +32,7 @@ def open_front(
     describe(checkpoint)  # which refuses an unknown family before Ray has to start
     tokenizer = Tokenizer(checkpoint.files, chat_template)
     with deployed(config, replicas, address, gap_seconds) as deployment:
-        if not (reports := deployment.reports()):
-            raise ForerunError("the replicas started, but none of them answers")
+        reports = _first_reports(deployment)
         with contextlib.closing(Roster(reports, deployment.reports)) as roster:
             if roster.identity[identity.TOKENIZER] != identity.digest_of_tokenizer(tokenizer):
                 raise ForerunError(f"the replicas' {config.model} has another tokenizer than ours")
@@ -38,3 +40,12 @@ def open_front(
             grammars = Grammars(tokenizer, terms.vocab_size, terms.end_of_turn_ids)
             capacity = replicas * config.max_num_seqs + max_queued
             yield Relay(roster, deployment.call, capacity), Intake(tokenizer, *terms, grammars)
+
+
+def _first_reports(deployment: Deployment) -> list[Report]:
+    for _ in range(_MAX_FIRST_POLLS):
+        with contextlib.suppress(Exception):  # as in `Roster.poll`
+            if reports := deployment.reports():
+                return reports
+        time.sleep(1)
+    raise ForerunError("the replicas started, but none of them answers")

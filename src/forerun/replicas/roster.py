@@ -2,15 +2,17 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, one_line
 from forerun.replicas.identity import difference
 from forerun.replicas.replica import Status
 from forerun.server.streams import Gauges
 
 Report = Status | ForerunError
 
+MAX_STALE_SECONDS = 30.0  # that the last known members stay while polls fail
 _POLL_SECONDS = 1.0
 
 _log = logging.getLogger("forerun.replicas")
@@ -36,6 +38,7 @@ class Roster:
         self.members: dict[str, Status] = {}
         self._latest: dict[str, Gauges] = {}  # of past members too, since counters must not fall
         self._refused: set[str] = set()
+        self._failing_since: float | None = None
         self._ask, self._closing = ask, threading.Event()
         self.hear(statuses)
         self._thread = threading.Thread(target=self._watch, name="forerun-roster", daemon=True)
@@ -44,6 +47,20 @@ class Roster:
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+
+    def poll(self) -> None:
+        """A poll that fails says nothing about the replicas, unless the next ones fail too."""
+        try:
+            reports = self._ask()
+        except Exception as error:  # or this thread would end, and the roster never change
+            if self._failing_since is None:
+                self._failing_since = time.monotonic()
+                _log.warning("cannot poll the replicas: %s", one_line(error) or repr(error))
+            elif time.monotonic() - self._failing_since >= MAX_STALE_SECONDS:
+                self.hear([])
+        else:
+            self._failing_since = None
+            self.hear(reports)
 
     def hear(self, reports: Sequence[Report]) -> None:
         """Its dictionaries are replaced and not changed, since another thread reads them."""
@@ -81,4 +98,4 @@ class Roster:
 
     def _watch(self) -> None:
         while not self._closing.wait(_POLL_SECONDS):
-            self.hear(self._ask())
+            self.poll()
