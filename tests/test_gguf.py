@@ -69,24 +69,28 @@ def test_a_float_gguf_gives_the_bits_of_its_source(tmp_path, family, shape):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [
-        ("yarn_attn_factor", 0.878),
-        ("yarn_ext_factor", 0.5),
-        ("yarn_log_multiplier", 0.1),
-        ("yarn_beta_fast", 4.0),
-        ("yarn_beta_slow", 4.0),
-        ("yarn_truncate", False),
-    ],
+    [("yarn_attn_factor", 0.878), ("yarn_ext_factor", 0.5), ("yarn_log_multiplier", 0.1)],
 )
 def test_yarn_keys_that_llama_cpp_does_not_read_change_nothing(tmp_path, caplog, key, value):
     folder = write_tiny("qwen3", tmp_path, **rope("yarn", factor=4.0, **SHORT))
     model = convert(folder)
-    model.keys |= {"qwen3.rope.scaling.yarn_beta_fast": 32.0, f"qwen3.rope.scaling.{key}": value}
+    model.keys[f"qwen3.rope.scaling.{key}"] = value
     path = model.write(tmp_path / "m.gguf")
     caplog.clear()
     assert scored(path) == scored(folder)
     assert caplog.messages == [f"{path}: ignoring its {key}, as llama.cpp does"]
     assert rope_of(path).scale == pytest.approx(1.1386, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("beta_fast", 2.0), ("beta_slow", 0.1), ("truncate", False)]
+)
+def test_yarns_range_is_that_of_the_source(tmp_path, key, value):
+    usual = write_tiny("qwen3", tmp_path / "usual", **rope("yarn", factor=4.0, **SHORT))
+    own = write_tiny("qwen3", tmp_path / "own", **rope("yarn", factor=4.0, **SHORT, **{key: value}))
+    model = convert(usual)
+    model.keys[f"qwen3.rope.scaling.yarn_{key}"] = value
+    assert scored(model.write(tmp_path / "m.gguf")) == scored(own) != scored(usual)
 
 
 @pytest.mark.parametrize(

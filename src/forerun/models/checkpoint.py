@@ -16,6 +16,7 @@ from forerun.models.settings import Settings
 from forerun.models.source import ModelFiles
 
 ADAPTER = "adapter_config.json"
+HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")  # the keys that declare an MTP head
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}

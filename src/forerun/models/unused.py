@@ -3,9 +3,8 @@
 import logging
 import re
 
-from forerun.models.checkpoint import ADAPTER, Checkpoint
+from forerun.models.checkpoint import ADAPTER, HEAD_COUNTS, Checkpoint
 
-_HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
 _LAYER = re.compile(r"(?:model\.layers|blk)\.(\d{1,9})\.")
 _NAMED_MTP = re.compile(r"(?:model\.)?mtp[._]")
 # RoPE's tables follow from the config, and Transformer Engine's state serves only training.
@@ -22,7 +21,7 @@ def note_unused(checkpoint: Checkpoint, depth: int, runs_own_head: bool) -> None
             checkpoint.name,
             ADAPTER,
         )
-    declared = (checkpoint.config.get(key) for key in _HEAD_COUNTS)
+    declared = (checkpoint.config.get(key) for key in HEAD_COUNTS)
     head_layers = max([int(runs_own_head), *(count for count in declared if type(count) is int)])
 
     def is_of_head(name: str) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 
 from forerun.config import EngineConfig, SpeculativeConfig
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint
+from forerun.models.checkpoint import HEAD_COUNTS, Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.family import describe, refuse_quantized
 from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
@@ -30,7 +30,6 @@ from forerun.text import Tokenizer
 Found = Head | tuple[Checkpoint, Decoder] | None
 
 _TREE_TOKENS = 128  # of cache that the draft model gets beyond a size that the user chose
-_HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
 _FIRST_LAYER = "model.layers.0.input_layernorm.weight"
 
 
@@ -110,7 +109,7 @@ def _mtp_head(checkpoint: Checkpoint, target: Decoder) -> Head:
 
 
 def _declares_head(checkpoint: Checkpoint) -> bool:
-    return any(checkpoint.config.get(key) for key in _HEAD_COUNTS)
+    return any(checkpoint.config.get(key) for key in HEAD_COUNTS)
 
 
 def _recognize(other: Checkpoint, target: Decoder) -> str:

@@ -24,14 +24,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "rope.dimension_sections": (),
 }
 # llama.cpp's converter may write these, but it runs every architecture below with these values.
-_FIXED_YARN = {
-    "yarn_attn_factor": 1,
-    "yarn_beta_fast": 32,
-    "yarn_beta_slow": 1,
-    "yarn_ext_factor": 1,
-    "yarn_log_multiplier": 0,
-    "yarn_truncate": True,
-}
+_FIXED_YARN = {"yarn_attn_factor": 1, "yarn_ext_factor": 1, "yarn_log_multiplier": 0}
 
 
 class Architecture(NamedTuple):
@@ -112,6 +105,9 @@ def _rope(keys: Metadata, layout: Layout, head_dim: int) -> Config:
         "factor": factor,
         "original_max_position_embeddings": scaling.integer("original_context_length", 0, 0)
         or None,
+        "beta_fast": scaling.number("yarn_beta_fast", 0.0) or None,
+        "beta_slow": scaling.number("yarn_beta_slow", 0.0) or None,
+        "truncate": scaling.flag("yarn_truncate", True),
     }
 
 
