@@ -25,6 +25,8 @@ VECTOR_SETS = ["avx2", "avx512bw", "avx512"] if platform.machine() == "x86_64" e
 
 def pytest_addoption(parser):
     parser.addoption("--no-emulation", action="store_true", help="skip sets that are not native")
+    parser.addoption("--simulated-tokens", type=int, default=0, help="for the long simulation")
+    parser.addoption("--first-seed", type=int, default=1000, help="of the long simulation")
 
 
 @pytest.hookimpl(trylast=True)

@@ -10,6 +10,8 @@ from forerun.speculation.speculator import Speculator
 
 VOCABULARY = 320
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# After the digits, its forced text has no end, and passes the parser's limits.
+FAILS_MIDWAY = 'start: /[0-9]{5,9}/ "!" endless\nendless: "x" endless'
 
 
 def plain_llm(model, **options):

@@ -46,7 +46,8 @@ def ask_head(llm, tokens, path):
     engine.step()
     [choice] = engine.scheduler.running
     choice.tokens[-1] = tokens[-1]  # not yet cached, so free to change
-    engine.speculator.model.make_room([choice])
+    reply = engine.speculator.reply_of(choice)
+    engine.speculator.model.make_room([reply])
     for depth in range(len(path) + 1):
-        assert engine.speculator.model.guess({choice: [tuple(path[:depth])]})
+        assert engine.speculator.model.guess({reply: [tuple(path[:depth])]})
     engine.abort(0)

@@ -183,9 +183,9 @@ def dictate(monkeypatch, text):
     """Makes every reply be `text`, which a random model would never write."""
     prepare = Intake.prepare
 
-    def dictated(self, prompt, params, *markers):
+    def dictated(self, prompt, params, *markers, like=None):
         params = dataclasses.replace(params, structured_outputs={"choice": [text]})
-        return prepare(self, prompt, params, *markers)
+        return prepare(self, prompt, params, *markers, like=like)
 
     monkeypatch.setattr(Intake, "prepare", dictated)
 

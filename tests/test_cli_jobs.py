@@ -15,6 +15,7 @@ from forerun import LLM, SamplingParams
 from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
 from forerun.engine.engine import Engine
+from harness import FAILS_MIDWAY
 
 SHORT = ["--seed", "1", "--max-tokens", "8", "--ignore-eos"]
 ROWS = ["a", b"bad", b"", {"prompt": "slow", "max_tokens": 200}, {"prompt": "b", "max_tokens": 30}]
@@ -188,13 +189,12 @@ def test_bench_takes_prompts_in_openais_form(jsonl):
     assert [case.prompt for case in cases] == [{"messages": USER}] * 4
 
 
-def test_a_row_that_fails_midway_ends_alone(forerun, tiny, jsonl, monkeypatch):
-    monkeypatch.setattr("forerun.sampling.grammar._MOST_MASK_SECONDS", -1)
+def test_a_row_that_fails_midway_ends_alone(forerun, tiny, jsonl):
     source = jsonl(
-        {"prompt": "a", "structured_outputs": {"regex": "a+"}},
-        call("/v1/completions", prompt=["a", "b"], guided_regex="a+"),
+        {"prompt": "a", "structured_outputs": {"grammar": FAILS_MIDWAY}},
+        call("/v1/completions", prompt=["a", "b"], guided_grammar=FAILS_MIDWAY),
         {"prompt": "a", "max_tokens": 5},
     )
     own, theirs, good = forerun("generate", tiny, "--input", source).rows
-    assert "too ambiguous" in own["error"] and "too ambiguous" in theirs["error"]["message"]
+    assert "be enforced" in own["error"] and "be enforced" in theirs["error"]["message"]
     assert good["outputs"]

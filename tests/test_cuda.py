@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 import sys
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -112,11 +112,12 @@ def test_every_drafter_is_exact(one_layer, method):
     assert_idle(llm)
 
 
-def test_a_grammar_that_fails_under_trees_ends_only_its_own_request(one_layer, monkeypatch):
-    llguidance = pytest.importorskip("llguidance")
+@pytest.mark.filterwarnings("ignore:invalid value")  # in rows where nothing is allowed
+def test_a_grammar_that_fails_under_trees_ends_only_its_own_request(one_layer):
+    pytest.importorskip("llguidance")
     options = {"device": "cuda", "kv_cache_tokens": 256}
-    wide = " | ".join(f'"x" s "{number}"' for number in range(30))
-    grammar = {"grammar": f'start: /[0-9]{{2}}/ "!" s\ns: {wide} | "y"'}
+    start = 'start: /[0-9]{2}/ "!" rest\nrest: '
+    grammar = {"grammar": start + "/x+/"}
     prompts = [prompt(5), prompt(6)]
     params = [
         SamplingParams(seed=2, max_tokens=8, logprobs=1, ignore_eos=True),
@@ -124,8 +125,7 @@ def test_a_grammar_that_fails_under_trees_ends_only_its_own_request(one_layer, m
     ]
     expected = plain_llm(one_layer, **options).generate(prompts, params)
 
-    limits = partial(llguidance.LLParserLimits, max_items_in_row=20)
-    monkeypatch.setattr(llguidance, "LLParserLimits", limits)
+    params[1] = replace(params[1], structured_outputs={"grammar": start + '"x" rest'})  # no end
     llm = script(plain_llm(one_layer, **options), expected, tree(4, 3))
     other, failing = map(llm.stream, prompts, params)
     first = next(other)

@@ -26,7 +26,7 @@ COMMON = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3}
 KINDS = [
     {"temperature": 0},
     {"temperature": 0.9, "seed": 7},
-    {"temperature": 1.3, "seed": -1, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "n": 2},
+    {"temperature": 1.3, "seed": -2, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "n": 2},
     {"temperature": 0, "repetition_penalty": 1.2, "frequency_penalty": 0.4, "logit_bias": {9: 3}},
     {"temperature": 0.7, "seed": 2**64 - 1, "presence_penalty": -2, "prompt_logprobs": 1},
 ]

@@ -1,7 +1,6 @@
 """The suffix, recycling and prediction drafters, and the tree that merges guesses."""
 
 import random
-from dataclasses import dataclass, field
 
 import pytest
 
@@ -9,20 +8,11 @@ from forerun import LLM, SamplingParams
 from forerun.config import SpeculativeConfig
 from forerun.speculation import recycle, suffix
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.prediction import PredictionDrafter
+from forerun.speculation.prediction import PredictionDrafter, index_prediction
 from forerun.speculation.suffix import SuffixDrafter
 from forerun.speculation.tree import Tree
 from harness import SMOLLM, engine_of, prompt, simulate_time
-from test_ngram import chain
-
-
-@dataclass(eq=False)
-class Reply:
-    tokens: list
-    prompt_length: int = 1
-    params: SamplingParams = field(default_factory=SamplingParams)
-    prediction: tuple = ()
-    length_limit: int = 10_000
+from test_ngram import Reply, chain
 
 
 def suffix_drafter(*earlier, **options):
@@ -98,7 +88,7 @@ TEXT = random.Random(0).choices(range(40), k=400)
     ids=["same", "preamble", "insertion", "replacement", "deletion", "move"],
 )
 def test_a_prediction_finds_its_place_again(written, most_misses):
-    drafter, reply = PredictionDrafter(), Reply([99], prediction=tuple(TEXT))
+    drafter, reply = PredictionDrafter(), Reply([99], prediction=index_prediction(TEXT))
     misses = 0
     for token in written:
         misses += chain(drafter.cursor(reply), 1) != [token]

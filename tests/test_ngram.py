@@ -1,12 +1,29 @@
+import random
+from dataclasses import dataclass, field
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forerun import LLM, SamplingParams
+from forerun.speculation import index
+from forerun.speculation.index import NgramIndex, NgramTable
 from forerun.speculation.ngram import NgramDrafter
+from harness import engine_of
+from tiny_models import write_tiny_llama
 
 
+@dataclass(eq=False)
 class Reply:
-    def __init__(self, tokens):
-        self.tokens = tokens
+    tokens: list
+    prompt_length: int = 1
+    params: SamplingParams = field(default_factory=SamplingParams)
+    prediction: NgramTable | None = None
+    length_limit: int = 10_000
+    grammar = None
+
+    def __post_init__(self):
+        self.ngrams = NgramIndex(self.tokens, NgramTable(self.tokens[: self.prompt_length]))
 
 
 def chain(cursor, length):
@@ -38,7 +55,7 @@ def test_a_long_match_is_kept_through_a_phrase_that_recurs():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 3))
 def test_a_guess_exists_when_a_scan_finds_one(tokens, size):
-    drafter, reply = NgramDrafter(size, size + 1), Reply([])
+    drafter, reply = NgramDrafter(size, size + 1), Reply([], 0)
     for token in tokens:
         reply.tokens.append(token)
         known = reply.tokens
@@ -59,7 +76,7 @@ def test_a_step_reads_no_more_of_a_longer_context():
             return found
 
     def reads(length):
-        drafter, reply = NgramDrafter(), Reply(Counted(range(length)))
+        drafter, reply = NgramDrafter(), Reply(Counted(range(length)), length)
         drafter.cursor(reply)
         reply.tokens.reads = 0
         reply.tokens.append(3)
@@ -67,3 +84,32 @@ def test_a_step_reads_no_more_of_a_longer_context():
         return reply.tokens.reads
 
     assert reads(10_000) == reads(10)
+
+
+@pytest.mark.parametrize("prompt_length", [0, 2, 100])
+def test_the_index_finds_what_a_scan_does(monkeypatch, prompt_length):
+    monkeypatch.setattr(index, "_MAX_BACKLOG", 8)
+    monkeypatch.setattr(index, "_MAX_RECENT", 12)
+    rng = random.Random(prompt_length)
+    reply = Reply(tokens := rng.choices(range(4), k=prompt_length), prompt_length)
+    for _ in range(200):
+        tokens += rng.choices(range(4), k=rng.choice([0, 1, 1, 3, 20]))
+        size = rng.choice([1, 2, 4])
+        ngram = tuple(rng.choices(range(4), k=size))
+        places = [at for at in range(size, len(tokens)) if tuple(tokens[at - size : at]) == ngram]
+        assert list(reply.ngrams.places(ngram)) == places[::-1]
+
+
+def test_long_texts_are_indexed_once_and_before_any_step(tmp_path, monkeypatch):
+    llm = LLM(write_tiny_llama(tmp_path, max_position_embeddings=8300), kv_cache_tokens=9000)
+    indexed, build = [], NgramTable.build
+
+    def watched(table, sizes):
+        indexed.append((len(table.tokens), bool(engine_of(llm)._jobs)))
+        build(table, sizes)
+
+    monkeypatch.setattr(NgramTable, "build", watched)
+    params = SamplingParams(n=4, max_tokens=20, ignore_eos=True, prediction="\x01" * 9000)
+    [result] = llm.generate({"prompt_token_ids": [5, 6] * 4100}, params)
+    assert result.metrics.generated_tokens == 80
+    assert indexed == [(8200, False), (9000, False)]

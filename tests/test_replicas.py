@@ -16,6 +16,7 @@ from forerun import ForerunError, ModelError, SamplingParams
 from forerun.backends.cpu import _native
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
+from forerun.logprobs import Unpacker
 from forerun.replicas import relay as relay_module
 from forerun.replicas import roster as roster_module
 from forerun.replicas.driver import ReplicaDriver
@@ -83,7 +84,7 @@ def fleet(monkeypatch):
 def run(driver, prompts, params):
     failures = {}
     deltas = driver.run((driver.intake.prepare(it, params) for it in prompts), failures.__setitem__)
-    results = {it.prompt_index: it.result for it in deltas if it.result}
+    results = {it.prompt_index: it.result for it in map(Unpacker(), deltas) if it.result}
     return [results[at] for at in sorted(results)], failures
 
 
@@ -137,7 +138,7 @@ def test_a_slow_reader_gives_up_its_replica_and_loses_nothing(fleet, tiny, monke
                 await asyncio.sleep(0.005)
             return [delta async for deltas in stream for delta in deltas]
 
-    deltas = asyncio.run(asyncio.wait_for(read(), 60))
+    deltas = list(map(Unpacker(), asyncio.run(asyncio.wait_for(read(), 60))))
     [expected] = plain_llm(tiny).generate(prompt(9), LONG)
     assert essence([deltas[-1].result]) == essence([expected]) and len(fleet.calls) > 1
     first = [token for it in deltas if it.index == 0 for token in it.token_ids]

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from forerun import SamplingParams
 from forerun.engine import choice as engine_choice
-from forerun.outputs import Logprob
+from forerun.logprobs import PackedLogprobs
 from harness import SMOLLM, plain_llm
 from live_server import (
     CHAT,
@@ -178,8 +178,9 @@ def test_echo_streams_with_offsets_into_the_text(served, monkeypatch):
 
 
 def test_an_impossible_token_is_still_json(served, monkeypatch):
-    impossible = Logprob(-math.inf, 9)
-    monkeypatch.setattr(engine_choice, "_logprobs", lambda _, row, id, count: {id: impossible})
+    monkeypatch.setattr(
+        engine_choice, "_logprobs", lambda _, row, id, count: PackedLogprobs([(id, -math.inf, 9)])
+    )
     chat = served.send(CHAT, SHORT[CHAT] | {"logprobs": True, "stream": True}).events[-1]
     assert chat["choices"][0]["logprobs"]["content"][0]["logprob"] == -9999
     completion = served.send(COMPLETIONS, SHORT[COMPLETIONS] | {"logprobs": 0}).json

@@ -92,8 +92,6 @@ BAD = {
         ({"prompt": [[1], [2, "a"]]}, "prompt[1][1]"),
         ({"prompt": "a" * 10**7}, "prompt"),
         ({"prompt": ["a"] * 9, "n": 128}, "prompt"),
-        ({"prompt": ["a"] * 17, "prediction": {"content": "a" * 10**6}}, "prompt"),
-        ({"prompt": ["a"] * 8, "n": 128, "logprobs": 100, "max_tokens": 500}, "logprobs"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"suffix": "a"}, "suffix"),
         ({"best_of": 2}, "best_of"),

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
@@ -10,11 +11,14 @@ import openai
 import pytest
 
 from forerun.engine.choice import Choice
+from forerun.engine.engine import Engine
 from forerun.errors import ModelError
+from forerun.logprobs import PackedLogprobs
 from forerun.sampling.grammar import Grammars
 from forerun.server import limits
 from forerun.server.streams import MOST_UNREAD
 from forerun.text import Tokenizer
+from harness import FAILS_MIDWAY
 from live_server import CHAT, COMPLETIONS, HELLO, RESPONSES, SHORT, held, serve, wait_until
 from tiny_models import write_tiny_llama
 
@@ -173,11 +177,10 @@ def test_a_failed_generation_is_reported_and_the_next_is_served(narrow, monkeypa
     assert narrow.send(CHAT, SHORT[CHAT]).status == 200
 
 
-def test_a_grammar_that_fails_in_mid_reply_is_named(narrow, monkeypatch):
-    monkeypatch.setattr("forerun.sampling.grammar._MOST_MASK_SECONDS", -1)
-    body = SHORT[CHAT] | {"guided_regex": "a+"}
+def test_a_grammar_that_fails_in_mid_reply_is_named(narrow):
+    body = {"messages": HELLO, "guided_grammar": FAILS_MIDWAY, "seed": 0}
     whole, streamed = narrow.send(CHAT, body), narrow.send(CHAT, body | {"stream": True})
-    assert (whole.status, whole.json["error"]["param"]) == (400, "guided_regex")
+    assert (whole.status, whole.json["error"]["param"]) == (400, "guided_grammar")
     assert streamed.events[-1] == whole.json
 
 
@@ -196,6 +199,53 @@ def test_the_tokens_of_a_cancelled_reply_are_counted(narrow):
         wait_until(lambda: not narrow.open_streams)
         run(2)
     assert generated() - before == choice.generated >= 3
+
+
+def test_a_fast_reader_of_many_prompts_is_never_paused(tiny):
+    with serve(tiny, max_num_seqs=1024, max_num_batched_tokens=1024, kv_cache_tokens=32768) as it:
+        pauses = []
+        it.service.pause = pauses.append
+        body = {"prompt": [[5]] * 600, "max_tokens": 6, "ignore_eos": True}
+        assert it.send(COMPLETIONS, body).json["usage"]["completion_tokens"] == 3600
+        assert not pauses
+
+
+def test_only_logprobs_that_are_really_held_count(narrow, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOGPROB_BYTES", 10_000)
+    body = WORDY | {"max_tokens": 100}
+    refused = narrow.send(CHAT, body)
+    assert (refused.status, refused.json["error"]["param"]) == (400, "logprobs")
+    assert narrow.send(CHAT, body | {"max_tokens": 30}).status == 200
+    early = {"max_tokens": 30_000, "ignore_eos": False, "guided_choice": ["yes"]}
+    assert narrow.send(CHAT, body | early).status == 200
+    choices = [event["choices"][0] for event in narrow.send(CHAT, body | {"stream": True}).events]
+    assert sum(len(it["logprobs"]["content"]) for it in choices[1:]) == 100
+
+
+def test_the_size_of_logprobs_is_what_they_take():
+    tracemalloc.start()
+    held = [PackedLogprobs([(id, -1.5, id) for id in range(101)]) for _ in range(500)]
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert sum(it.size for it in held) == pytest.approx(taken, rel=0.05)
+
+
+def test_a_requests_options_are_worked_out_once(tiny, monkeypatch):
+    seen, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda *it: seen.append(it[2].compiled) or add(*it))
+    body = {"prompt": ["a", "b", "c"], "n": 2, "stop": "x", "prediction": {"content": "the sky"}}
+    with serve(tiny) as served:
+        assert served.send(COMPLETIONS, body | {"guided_regex": "a+"}).status == 200
+    for part in ("stop", "prediction", "grammar", "biases"):
+        first, *others = (getattr(it, part) for it in seen)
+        assert first and [it is first for it in others] == [True, True]
+
+
+def test_the_seed_minus_one_is_random(narrow):
+    def reply(seed):
+        return narrow.complete(seed=seed, temperature=2, extra_body={"ignore_eos": True}).choices
+
+    assert reply(-1) != reply(-1) and reply(-2) == reply(-2)
 
 
 def test_a_dead_engine_is_unhealthy(tiny):

@@ -1,14 +1,13 @@
 import json
 import re
-from functools import partial
 
-import llguidance
 import pytest
 
 from forerun import LLM, OptionError, SamplingParams, StructuredOutputsParams
 from forerun.models.source import locate
+from forerun.sampling.constraint import Budget, Constraint, Lookahead
 from forerun.sampling.grammar import Grammars
-from forerun.speculation.prediction import count_foreseen
+from forerun.speculation.prediction import count_foreseen, index_prediction
 from forerun.text import Tokenizer
 from harness import SMOLLM, assert_idle, chain, engine_of, essence, plain_llm, prompt, script, tree
 from tiny_models import write_tiny_llama
@@ -128,13 +127,16 @@ def test_a_schema_may_adjust_the_layout(plain, own, layout):
 @pytest.mark.parametrize("regex", ["7", "77?"], ids=["must end", "may end"])
 def test_a_draft_may_hold_what_the_mask_allows(tiny, regex):
     tokenizer, size, end = Tokenizer(locate(tiny, None)), 320, 2
-    constraint = Grammars(tokenizer, size, [end]).compile(StructuredOutputsParams(regex=regex), 1)
+    grammar = Grammars(tokenizer, size, [end]).compile(StructuredOutputsParams(regex=regex))
     path = tokenizer.encode("7", False)
-    mask = constraint.allowed([5], path)
+    mask, lookahead = (
+        Constraint(grammar, Budget(), 1).allowed([5], path),
+        Lookahead(grammar, Budget(), 1),
+    )
     allowed = {id for id in range(size) if mask[id // 32] >> id % 32 & 1}
     assert end in allowed
-    assert {id for id in range(size) if constraint.allows([5], path, id)} == allowed
-    assert not constraint.allows([5], [], end)
+    assert {id for id in range(size) if lookahead.allows([5], path, id)} == allowed
+    assert not lookahead.allows([5], [], end)
 
 
 def test_thousands_of_choices(plain):
@@ -189,31 +191,6 @@ def test_a_bad_shape_is_refused_with_its_cause(plain, shape, cause):
     assert "\n" not in str(refusal.value)
 
 
-def test_a_grammar_that_fails_midway_ends_only_its_own_request(tiny, plain, monkeypatch):
-    limits = partial(llguidance.LLParserLimits, max_items_in_row=20)
-    monkeypatch.setattr(llguidance, "LLParserLimits", limits)
-    llm, free = LLM(tiny), SamplingParams(seed=2, max_tokens=300, ignore_eos=True)
-    other = llm.stream(prompt(5), free)
-    first = next(other)
-    too_wide = (
-        'start: /[0-9]{5}/ "!" s\ns: ' + " | ".join(f'"x" s "{i}"' for i in range(30)) + ' | "y"'
-    )
-    stream = llm.stream(prompt(6), shaped({"grammar": too_wide}))
-    assert next(stream).text.isdigit()
-    with pytest.raises(OptionError, match="cannot be enforced"):
-        list(stream)
-    *_, last = first, *other
-    assert essence([last.result]) == essence(plain.generate(prompt(5), free))
-    assert_idle(llm)
-
-
-def test_a_grammar_that_would_stall_the_batch_is_dropped(plain, monkeypatch):
-    monkeypatch.setattr("forerun.sampling.grammar._MOST_MASK_SECONDS", -1)
-    with pytest.raises(OptionError, match="too ambiguous"):
-        plain.generate(prompt(5), shaped({"regex": "a+"}))
-    assert_idle(plain)
-
-
 def test_a_real_model_fills_a_schema():
     llm = LLM(SMOLLM, quantization="int8")
     params = shaped(StructuredOutputsParams(json=PERSON), temperature=0)
@@ -223,7 +200,8 @@ def test_a_real_model_fills_a_schema():
 
 def test_foreseen_tokens_are_counted_across_an_edit():
     text = list(range(100, 160))
-    assert count_foreseen(text, [1], text) == (60, 0)
-    assert count_foreseen(text, [1], [7, 8, 9]) == (0, 60)
-    foreseen, unused = count_foreseen(text, [1], [*text[:20], 7, 8, *text[25:]])
+    table = index_prediction(text)
+    assert count_foreseen(table, [1], text) == (60, 0)
+    assert count_foreseen(table, [1], [7, 8, 9]) == (0, 60)
+    foreseen, unused = count_foreseen(table, [1], [*text[:20], 7, 8, *text[25:]])
     assert 53 <= foreseen <= 55 and foreseen + unused == 60

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from forerun import SamplingParams
 from forerun.errors import ModelError, PromptError
 from forerun.models.source import locate
-from forerun.text import TextStream, Tokenizer
+from forerun.text import StopStrings, TextStream, Tokenizer
 from harness import plain_llm
 from tiny_models import (
     CHATML,
@@ -378,7 +378,7 @@ def test_a_reply_continues_its_prompt_at_any_cut(either: Path) -> None:
     tokenizer, oracle = load(either), AutoTokenizer.from_pretrained(either)
     ids = tokenizer.encode("The sky is  blue,\nand 12 more")
     for cut in range(len(ids)):
-        reply = "".join(pieces(TextStream(tokenizer, ids[:cut], ()), ids[cut:]))
+        reply = "".join(pieces(TextStream(tokenizer, ids[:cut]), ids[cut:]))
         prompt = oracle.decode(ids[:cut], skip_special_tokens=True)
         assert prompt + reply == "The sky is  blue,\nand 12 more"
 
@@ -388,7 +388,7 @@ def test_split_characters_are_held_until_whole(either: Path) -> None:
     text = "a🙂𠮷é👩‍👧"
     ids = tokenizer.encode(text)
     for length in range(len(ids) + 1):
-        *released, rest = pieces(TextStream(tokenizer, [], ()), ids[:length])
+        *released, rest = pieces(TextStream(tokenizer, []), ids[:length])
         assert text.startswith("".join(released))
         assert rest in ("", "\ufffd")
         assert "".join(released) + rest == tokenizer.decode(ids[:length])
@@ -401,7 +401,7 @@ def test_random_ids_stream_as_the_library_decodes_them(folder: Path) -> None:
     rng = random.Random(0)
     for _ in range(300):
         ids = rng.choices(range(tokenizer.size + 20), k=24)  # with special and unknown ids
-        stream = TextStream(tokenizer, ids[:4], ())
+        stream = TextStream(tokenizer, ids[:4])
         assert "".join(pieces(stream, ids[4:])) == oracle.decode(ids[4:])
 
 
@@ -409,12 +409,12 @@ def test_a_prompt_that_ends_inside_a_character(either: Path) -> None:
     tokenizer = load(either)
     prompt = tokenizer.encode("a🙂")[:-1]
     reply = tokenizer.encode("blue sky", add_special_tokens=False)
-    assert "".join(pieces(TextStream(tokenizer, prompt, ()), reply)).strip() == "blue sky"
+    assert "".join(pieces(TextStream(tokenizer, prompt), reply)).strip() == "blue sky"
 
 
 def test_only_a_possible_stop_is_held(folder: Path) -> None:
     tokenizer = load(folder)
-    stream = TextStream(tokenizer, [], ("aab", ""))
+    stream = TextStream(tokenizer, [], StopStrings(["aab", ""]))
     released = pieces(stream, spelled(tokenizer, "xaaacaa"))
     assert released == ["x", "", "", "a", "aac", "", "", "aa"]
     assert stream.stopped_by is None
@@ -428,7 +428,7 @@ def test_stop_strings_against_a_search_of_the_whole_text(folder: Path) -> None:
         ids = tokenizer.encode("".join(rng.choices(words, k=12)))
         stop = tuple("".join(rng.choices("the ", k=rng.randint(1, 4))) for _ in range(3))
         min_tokens = rng.randrange(5)
-        stream = TextStream(tokenizer, [], stop)
+        stream = TextStream(tokenizer, [], StopStrings(stop))
         released, text, matches = "", "", []
         for count, token in enumerate(ids):
             released += stream.push(token, may_stop=count >= min_tokens)
@@ -449,7 +449,7 @@ def test_stop_strings_against_a_search_of_the_whole_text(folder: Path) -> None:
 def test_the_cost_of_a_token_does_not_grow(folder: Path) -> None:
     """Unfinished characters and special tokens are what make a windowed decoder quadratic."""
     tokenizer = load(folder)
-    stream = TextStream(tokenizer, [], ("\ufffd\ufffdx",))
+    stream = TextStream(tokenizer, [], StopStrings(["\ufffd\ufffdx"]))
     ids = [tokenizer.encode("🙂")[0], EOS_ID] * 200
     seconds = []
     for _ in range(100):

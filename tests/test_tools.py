@@ -15,6 +15,7 @@ from forerun import LLM, SamplingParams
 from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError, PromptError
 from forerun.models.source import locate
+from forerun.sampling.constraint import Budget, Constraint
 from forerun.sampling.grammar import Grammars
 from forerun.text import Tokenizer
 from forerun.text.tools import CallArguments, CallStart, Content, Reasoning, Tool, plan_chat
@@ -164,12 +165,14 @@ class Family:
 
     def allows(self, plan, text):
         ids = self.tokenizer.encode(text, add_special_tokens=False)
-        mask = self.grammars.compile(plan.constraint, 0).allowed(ids, [])
-        return mask is not None and bool(mask[0] >> EOS_ID & 1)
+        return bool(self.constraint(plan).allowed([], ids)[0] >> EOS_ID & 1)
+
+    def constraint(self, plan):
+        return Constraint(self.grammars.compile(plan.constraint), Budget(), 0)
 
     def wander(self, plan, seed):
         """A random reply within the grammar, which favours the tokens that bring it to an end."""
-        constraint = self.grammars.compile(plan.constraint, 0)
+        constraint = self.constraint(plan)
         rng = random.Random(seed)
         closers = self.tokenizer.encode('"}]' + "".join(TAGS), add_special_tokens=False)
         ids = []
@@ -630,6 +633,6 @@ def test_any_schema_works_or_is_refused(families, schema, nested):
     except OptionError as error:
         assert error.option == "tools"
         return
-    assert glm.grammars.compile(plan.constraint, 0).allowed([], []).any()
+    assert glm.constraint(plan).allowed([], []).any()
     [(_, arguments)] = gather(plan.parser(), [glm.write(("f", {"a": 1}))]).calls
     assert json.loads(arguments) in [{"a": 1}, {"a": "1"}]

@@ -20,6 +20,10 @@ from forerun.outputs import Delta
 _INTERRUPTS = (signal.SIGINT, signal.SIGALRM, signal.SIGTERM)
 
 
+class _Interrupt(BaseException):
+    """Carries what a signal's handler raised, which the engine would take for a failed pass."""
+
+
 class Driver:
     """Runs that overlap, in one thread or several, share their steps as one batch."""
 
@@ -39,7 +43,8 @@ class Driver:
         on_failure: Callable[[int, ForerunError], None] | None = None,
     ) -> Generator[Delta, None, None]:
         """Takes requests as room frees up. Closing the generator aborts those that are open.
-        A request that fails midway raises its error, unless `on_failure` is there to hear it."""
+        A request that fails midway raises its error, unless `on_failure` is there to hear it.
+        Logprobs come packed, for an `Unpacker`."""
         pending = enumerate(requests)
         index_of: dict[int, int] = {}
         inbox: deque[Delta | Failure] = deque()
@@ -93,7 +98,10 @@ class Driver:
 
         def hold(number: int, frame: FrameType | None) -> None:
             if any(runner.in_pass for runner in self.engine.runners):
-                handlers[number](number, frame)
+                try:
+                    handlers[number](number, frame)
+                except Exception as error:
+                    raise _Interrupt(error) from None
             else:
                 held.append(number)
 
@@ -106,4 +114,7 @@ class Driver:
             for number, handler in handlers.items():
                 afterwards.callback(signal.signal, number, handler)
                 signal.signal(number, hold)
-            yield
+            try:
+                yield
+            except _Interrupt as interrupt:
+                raise interrupt.args[0] from None

@@ -40,8 +40,13 @@ class ContextError(PromptError):
     """A prompt leaves no room in the model's context."""
 
 
-def one_line(error: Exception) -> str:
+def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
+
+
+def describe(error: BaseException) -> str:
+    """For an error that nobody expected, whose type may say more than its message."""
+    return f"{type(error).__name__}: {one_line(error)[:300]}".removesuffix(": ")
 
 
 @contextlib.contextmanager

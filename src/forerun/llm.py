@@ -1,5 +1,6 @@
 """The public API."""
 
+import contextlib
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from forerun.config.checks import brief
 from forerun.driver import Driver
 from forerun.engine.request import Prompt, Request
 from forerun.errors import OptionError, PromptError
+from forerun.logprobs import Unpacker
 from forerun.outputs import Delta, RequestOutput
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -31,7 +33,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """Continues each prompt, given as text or as `{"prompt_token_ids": [...]}`."""
-        deltas = self._driver.run(self._prepare(_listed(prompts), sampling_params))
+        deltas = self._run(self._prepare(_listed(prompts), sampling_params))
         results = {delta.prompt_index: delta.result for delta in deltas if delta.result}
         return [results[index] for index in range(len(results))]
 
@@ -49,7 +51,11 @@ class LLM:
 
         It takes what `generate` takes, or what `chat` takes.
         """
-        return self._driver.run(self._prepare(_listed(prompts, or_chats=True), sampling_params))
+        return self._run(self._prepare(_listed(prompts, or_chats=True), sampling_params))
+
+    def _run(self, requests: list[Request]) -> Generator[Delta, None, None]:
+        with contextlib.closing(self._driver.run(requests)) as deltas:
+            yield from map(Unpacker(), deltas)
 
     def _prepare(self, prompts: list[Any], params: Params) -> list[Request]:
         """Checks every prompt before any runs."""
@@ -60,10 +66,11 @@ class LLM:
         )
         if len(each) != len(prompts):
             raise OptionError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        requests = []
+        requests: list[Request] = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            like = requests[-1] if index and own is each[index - 1] else None
             try:
-                requests.append(self._driver.prepare(prompt, own))
+                requests.append(self._driver.prepare(prompt, own, like=like))
             except PromptError as error:
                 if len(prompts) == 1:
                     raise

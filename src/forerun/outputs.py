@@ -1,5 +1,6 @@
 """What generation returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,7 +15,7 @@ class Logprob:
     rank: int
 
 
-TokenLogprobs = dict[int, Logprob]
+TokenLogprobs = Mapping[int, Logprob]  # a dict, in all that `LLM` returns
 
 
 @dataclass(slots=True)

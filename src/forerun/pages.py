@@ -80,6 +80,7 @@ class PagePool:
 
     def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
         """Like `admit`, sharing the full pages that `source` has cached."""
+        table.digests = source.digests[: source.cached // PAGE_TOKENS]
         return self._start(table, source.pages[: source.cached // PAGE_TOKENS], tokens)
 
     def grow(self, table: PageTable, tokens: int) -> bool:

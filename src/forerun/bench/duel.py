@@ -9,6 +9,7 @@ from forerun.config import SpeculativeConfig
 from forerun.engine.engine import Engine, delta_of
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
+from forerun.logprobs import Unpacker
 from forerun.outputs import RequestOutput
 from forerun.speculation.speculator import Speculator
 from forerun.text import Tokenizer
@@ -42,6 +43,7 @@ class _Side:
         self.tally = Tally()
         self.results: dict[int, RequestOutput] = {}
         self._engine = engine
+        self._unpack = Unpacker()
         self._count = len(requests)
         for id, request in enumerate(requests):
             engine.add(id, request)
@@ -58,7 +60,9 @@ class _Side:
         start = time.perf_counter()
         deltas = list(map(delta_of, engine.step()))
         seconds = time.perf_counter() - start
-        self.results.update((delta.prompt_index, delta.result) for delta in deltas if delta.result)
+        self.results |= {
+            it.prompt_index: it.result for it in map(self._unpack, deltas) if it.result
+        }
         if decodes:
             target, *small = (
                 now.seconds - then for now, then in zip(engine.runners, before, strict=True)

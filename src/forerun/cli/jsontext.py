@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from forerun.config.checks import brief
@@ -28,9 +29,13 @@ def parse(text: str) -> Any:
 
 
 def line(value: Any) -> str:
-    """`value` and a newline. Dataclasses become objects."""
-    text = json.dumps(value, ensure_ascii=False, default=dataclasses.asdict)
+    """`value` and a newline. Dataclasses become objects, and other iterables arrays."""
+    text = json.dumps(value, ensure_ascii=False, default=_plain)
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterable) else dataclasses.asdict(value)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -40,7 +40,11 @@ class OpenAiTask(Task):
             self._refuse(error)
 
     def hear(self, delta: Delta) -> None:
-        self._gathered.add(delta)
+        try:
+            if not self._refusal:
+                self._gathered.add(delta)
+        except ApiError as error:
+            self._refuse(error)
 
     def fail(self, error: ForerunError) -> None:
         self._refuse(self._reply.explain(error))

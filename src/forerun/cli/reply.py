@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.cli import colours, jsontext, results, terminal
 from forerun.config import SamplingParams
+from forerun.logprobs import Unpacker
 
 if TYPE_CHECKING:
     from forerun.driver import Driver
@@ -24,7 +25,7 @@ class Reply:
         if not as_json:
             terminal.write(_heading(0, params.n))
         with closing(driver.run([request])) as deltas:
-            for delta in deltas:
+            for delta in map(Unpacker(), deltas):
                 result = delta.result
                 if delta.index == 0:
                     self.text += delta.text

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -74,7 +74,8 @@ def serve(
             _try_template(intake.tokenizer)
         name = served_model_name or config.model
         server = Server(create_app(dispatcher, intake, name, key, origins))
-        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        dispatcher.on_stop = server.stop
+        _stop_at_sigterm(server.stop)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("forerun").setLevel(logging.INFO)
         gc.freeze()  # a full collection stops every stream, so spare it what lives for ever
@@ -93,6 +94,18 @@ def _one_engine(
         engine, intake = load_engine(config, advance, template)
     with contextlib.closing(Service(engine, max_queued)) as service:
         yield service, intake
+    if service.error:  # so that a supervisor restarts it
+        raise service.error
+
+
+def _stop_at_sigterm(stop: Callable[[], None]) -> None:
+    """A second SIGTERM does what it would have done before, which is to end the process."""
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGTERM, before)
+        stop()
+
+    before = signal.signal(signal.SIGTERM, handle) or signal.SIG_DFL
 
 
 def _checked_key(key: str | None) -> str | None:

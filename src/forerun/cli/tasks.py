@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from forerun.cli import results
 from forerun.cli.prompts import explain
 from forerun.errors import ForerunError
+from forerun.logprobs import Unpacker
 from forerun.outputs import Delta
 
 if TYPE_CHECKING:
@@ -34,10 +35,11 @@ class PromptTask(Task):
 
     def __init__(self) -> None:
         self.known: dict[str, Any] = {}
+        self._unpack = Unpacker()
 
     def hear(self, delta: Delta) -> None:
-        if delta.result:
-            self.known |= results.as_row(delta.result)
+        if result := self._unpack(delta).result:
+            self.known |= results.as_row(result)
 
     def fields(self) -> dict[str, Any]:
         return self.known if self.error is None else self.known | {"error": self.error}

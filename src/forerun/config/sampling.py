@@ -83,8 +83,9 @@ class SamplingParams:
     """How to draw tokens and when to stop.
 
     `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty`, when left unset, come from
-    the model's `generation_config.json`. An unset `seed` is random, and an unset `max_tokens` runs
-    to the end of the context. `max_tokens=0` generates nothing, which serves `prompt_logprobs`.
+    the model's `generation_config.json`. A `seed` that is unset or -1 is random, and an unset
+    `max_tokens` runs to the end of the context. `max_tokens=0` generates nothing, which serves
+    `prompt_logprobs`.
     """
 
     n: int = option(integer(1, MAX_CHOICES), default=1)

@@ -7,8 +7,7 @@ from forerun.config import SpeculativeConfig
 from forerun.outputs import RequestOutput
 from forerun.sampling.verify import Draft
 from forerun.speculation.cost import Load
-from forerun.speculation.drafter import Reply
-from forerun.speculation.speculator import Speculator
+from forerun.speculation.speculator import Source, Speculator
 
 # From the newest token and those that will follow it.
 Shape = Callable[[int, Sequence[int], random.Random], Draft]
@@ -45,7 +44,9 @@ class ScriptedSpeculator(Speculator):
         self._shape = shape
         self._chooser = random.Random(0)
 
-    def propose(self, replies: Sequence[Reply], load: Load, spare_rows: int) -> dict[Reply, Draft]:
+    def propose(
+        self, replies: Sequence[Source], load: Load, spare_rows: int
+    ) -> dict[Source, Draft]:
         drafts = {}
         for reply in replies:
             known = len(reply.tokens)

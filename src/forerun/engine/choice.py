@@ -6,19 +6,22 @@ from collections.abc import Callable, Sequence
 from forerun.backends.contract import Logits
 from forerun.engine.request import Request
 from forerun.errors import ModelError
+from forerun.logprobs import PackedLogprobs
 from forerun.outputs import (
     CompletionOutput,
     Delta,
     DraftCounts,
     FinishReason,
-    Logprob,
     Metrics,
     RequestOutput,
     TokenLogprobs,
 )
 from forerun.pages import PageTable
+from forerun.sampling.constraint import Constraint, Lookahead
 from forerun.sampling.sampler import Sampler, seed_of_choice
 from forerun.sampling.verify import Draft, Walk, verify
+from forerun.speculation.drafter import Reply
+from forerun.speculation.index import NgramIndex
 from forerun.text import TextStream, Tokenizer
 
 
@@ -27,19 +30,22 @@ class Job:
 
     def __init__(self, id: int, request: Request, tokenizer: Tokenizer, now: float) -> None:
         params = request.params
+        assert request.compiled
         self.id = id
         self.request = request
+        self.compiled = request.compiled
         self.submitted = now
         self.started = False
         self.metrics = Metrics()
-        self.sampler = Sampler(params, len(request.prompt_ids), request.stop_ids)
+        self.sampler = Sampler(params, len(request.prompt_ids), self.compiled.biases)
         self.prompt_logprobs: list[TokenLogprobs | None] | None = (
-            None if params.prompt_logprobs is None else [None]
+            None if params.prompt_logprobs is None or request.earlier else [None]
         )
+        # All that a reply's text needs of the prompt, which may begin with many special tokens.
+        self.opening = next(([id] for id in request.prompt_ids if tokenizer.piece(id)), [])
         self.choices = [Choice(self, index, tokenizer) for index in range(params.n)]
         for delta in request.earlier:
             self.choices[delta.index].restore(delta)
-            self.prompt_logprobs = delta.prompt_logprobs
             self.metrics.generated_tokens += len(delta.token_ids)
             self.metrics.steps += len(delta.token_ids)
 
@@ -81,11 +87,12 @@ class Job:
                 counts.accepted += row in kept_rows
 
     def result(self, now: float) -> RequestOutput | None:
+        """Without logprobs, which only the deltas carry."""
         if any(choice.finish_reason is None for choice in self.choices):
             return None
         return RequestOutput(
             list(self.request.prompt_ids),
-            self.prompt_logprobs,
+            None,
             [choice.output() for choice in self.choices],
             dataclasses.replace(self.metrics, total_time=now - self.submitted),
         )
@@ -99,19 +106,18 @@ class Choice:
         self.job = job
         self.index = index
         self.params = params = request.params
-        constraint = request.constraint
-        self.sampler = job.sampler.under(constraint.fork()) if constraint else job.sampler
         self.seed = seed_of_choice(params.seed or 0, index)
         self.tokens = list(request.prompt_ids)
         self.prompt_length = len(self.tokens)
         self.length_limit = self.prompt_length + (params.max_tokens or 0)
-        self.prediction = request.prediction_ids
+        grammar, budget = job.compiled.grammar, job.compiled.budget
+        self.constraint = Constraint(grammar, budget, self.prompt_length) if grammar else None
+        self.sampler = job.sampler.under(self.constraint)
         self.table = PageTable(params.cache_salt)
         self.finish_reason: FinishReason | None = None
         self._stop_reason: str | int | None = None
-        self._text = TextStream(tokenizer, request.prompt_ids, tuple(params.stop), request.markers)
+        self._text = TextStream(tokenizer, job.opening, job.compiled.stop, request.markers)
         self._pieces: list[str] = []
-        self._logprobs: list[TokenLogprobs] | None = None if params.logprobs is None else []
 
     @property
     def generated(self) -> int:
@@ -124,6 +130,34 @@ class Choice:
     @property
     def decoding(self) -> bool:
         return self.uncached == 1 and self.generated > 0
+
+    @property
+    def is_ready(self) -> bool:
+        """False while its grammar has yet to say which tokens may come next."""
+        return not self.constraint or self.constraint.is_ready(self.tokens)
+
+    @property
+    def takes_drafts(self) -> bool:
+        return self.params.speculate and not (self.constraint and self.constraint.is_heavy)
+
+    def view(self) -> Reply:
+        """A copy for the drafters, with a matcher of its own."""
+        compiled, tokens, table = self.job.compiled, list(self.tokens), self.table
+        grammar, lookahead = compiled.grammar, None
+        if grammar and self.takes_drafts:
+            lookahead = Lookahead(grammar, compiled.drafting_budget, self.prompt_length)
+        return Reply(
+            tokens,
+            self.prompt_length,
+            self.length_limit,
+            self.params,
+            self.seed,
+            self.job.sampler.under(lookahead),
+            lookahead,
+            NgramIndex(tokens, compiled.prompt),
+            compiled.prediction,
+            lambda: PageTable(cached=table.cached, pages=list(table.pages)),
+        )
 
     def ask(self, draft: Draft, logits: Logits, first_row: int) -> Callable[[int], int]:
         """Declares the draws for a draft whose logits begin at `first_row`."""
@@ -144,8 +178,8 @@ class Choice:
         try:
             return verify(draft, draws)
         except ModelError:
-            if self.sampler.constraint:  # a broken grammar also leaves nothing to draw
-                self.sampler.constraint.check()
+            if self.constraint:  # a broken grammar also leaves nothing to draw
+                self.constraint.check()
             raise
 
     def commit(self, draft: Draft, walk: Walk, logits: Logits, first_row: int, now: float) -> Delta:
@@ -170,8 +204,6 @@ class Choice:
     def restore(self, earlier: Delta) -> None:
         """Takes what another engine gave. The scheduler then sees a choice that was preempted."""
         self._extend(earlier.token_ids)
-        if self._logprobs is not None:
-            self._logprobs += earlier.logprobs or ()
 
     def output(self) -> CompletionOutput:
         assert self.finish_reason is not None
@@ -179,7 +211,7 @@ class Choice:
             self.index,
             self.tokens[self.prompt_length :],
             "".join(self._pieces),
-            self._logprobs,
+            None,
             self.finish_reason,
             self._stop_reason,
         )
@@ -212,15 +244,12 @@ class Choice:
     def _score(
         self, tokens: list[int], rows: Sequence[int], logits: Logits
     ) -> list[TokenLogprobs] | None:
-        if self._logprobs is None:
+        if (count := self.params.logprobs) is None:
             return None
-        count = self.params.logprobs or 0
-        scored = [
+        return [
             _logprobs(logits, row, token, count) for row, token in zip(rows, tokens, strict=False)
         ]
-        self._logprobs += scored
-        return scored
 
 
 def _logprobs(logits: Logits, row: int, token: int, count: int) -> TokenLogprobs:
-    return {id: Logprob(value, rank) for id, value, rank in logits.logprobs(row, token, count)}
+    return PackedLogprobs(logits.logprobs(row, token, count))

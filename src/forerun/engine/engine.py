@@ -1,11 +1,14 @@
 """The one loop. Plain decoding is a step with an empty draft."""
 
+import concurrent.futures
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun.backends.contract import Logits
 from forerun.batch import Slot
 from forerun.engine.choice import Choice, Job
+from forerun.engine.recovery import Recovery, blame
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Chunk, Scheduler
 from forerun.errors import ForerunError
@@ -14,9 +17,10 @@ from forerun.models.runner import Runner
 from forerun.outputs import Delta
 from forerun.sampling.verify import Draft, Walk
 from forerun.speculation.cost import Load
-from forerun.speculation.drafter import Checked
-from forerun.speculation.speculator import Speculator
+from forerun.speculation.speculator import Speculator, Verified
 from forerun.text import Tokenizer
+
+_MASK_SECONDS = 0.002  # that a step waits for the masks of heavy grammars, before going without
 
 
 class Failure(NamedTuple):
@@ -59,11 +63,16 @@ class Engine:
         self._tokenizer = tokenizer
         self._jobs: dict[int, Job] = {}
         self._paused: dict[int, list[Choice]] = {}
+        self._recovery = Recovery(runner)
 
     @property
     def runners(self) -> list[PassRunner]:
         """The target's, and then any draft model's or head's."""
         return [self.runner, *self.speculator.runners]
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self._recovery.is_broken)
 
     def add(self, id: int, request: Request) -> None:
         """`id` comes back as the `prompt_index` of the request's deltas."""
@@ -87,30 +96,48 @@ class Engine:
         self.scheduler.waiting.extendleft(reversed(self._paused.pop(id, [])))
 
     def step(self) -> list[Delta | Failure]:
-        start = self.speculator.clock()
-        chunks = self.scheduler.schedule()
+        """What this raises is no request's fault, and unless it is an interrupt, the end."""
+        self.last_rows, start = 0, self.speculator.clock()
+        chunks, spare_rows = self._schedule()
         if not chunks:
             return []
         self._note_starts(chunks, start)
         try:
-            drafts = self._propose(chunks)
+            drafts = self._propose(chunks, spare_rows)
             slots = self._slots(chunks, drafts)
             logits = self.runner.run(slots)
-            verdicts, failures = self._verify(chunks, slots, drafts, logits)
-        except BaseException:
+            verdicts, errors = self._verify(chunks, slots, drafts, logits)
+        except BaseException as error:
             for chunk in chunks:
                 self.runner.pool.trim(chunk.choice.table, len(chunk.choice.tokens))
-            raise
-        self._observe(verdicts, logits, start)
-        deltas = [delta for verdict in verdicts for delta in self._commit(verdict, logits)]
-        for failure in failures:
-            self.abort(failure.prompt_index)
-        return [*deltas, *failures]
+            if not isinstance(error, Exception):
+                raise
+            is_retried = self._recovery.retry(chunks, error)
+            return [] if is_retried else self._fail({chunks[0].choice.job.id: error})
+        self.last_rows = sum(len(slot.tokens) for slot in slots)
+        if not errors:  # or the step's time would say nothing of its rows
+            self._observe(verdicts, logits, start)
+        return self._commit_all(verdicts, logits, errors) + self._fail(errors)
 
     def audit(self) -> None:
         self.runner.pool.audit(choice.table for choice in self.scheduler.running)
         if self.speculator.model:
             self.speculator.model.audit()
+
+    def _schedule(self) -> tuple[list[Chunk], int]:
+        """The step's chunks, and the rows that they leave for drafts."""
+        if self._recovery.is_broken:
+            self._recovery.probe()
+            return [], 0
+        if chunks := self._recovery.next_retry():
+            return chunks, 0
+        constrained = [(it.constraint, it.tokens) for it in self.scheduler.running if it.constraint]
+        if sent := [mask for constraint, tokens in constrained if (mask := constraint.ask(tokens))]:
+            concurrent.futures.wait(sent, _MASK_SECONDS)
+        chunks = self.scheduler.schedule()
+        if constrained and not chunks:
+            time.sleep(_MASK_SECONDS)
+        return chunks, self.scheduler.spare_rows
 
     def _note_starts(self, chunks: Sequence[Chunk], now: float) -> None:
         for choice, _, _ in chunks:
@@ -119,17 +146,28 @@ class Engine:
                 choice.job.metrics.queue_time = now - choice.job.submitted
                 choice.job.metrics.cached_tokens = min(choice.table.cached, choice.prompt_length)
 
-    def _propose(self, chunks: Sequence[Chunk]) -> list[Draft]:
+    def _propose(self, chunks: Sequence[Chunk], spare_rows: int) -> list[Draft]:
         """A draft for each chunk, cut to the pages that are left. A prompt's is empty."""
         load = Load.of((chunk.tokens, chunk.choice.table.cached) for chunk in chunks)
         decoding = [chunk.choice for chunk in chunks if chunk.choice.decoding]
-        proposed = self.speculator.propose(decoding, load, self.scheduler.spare_rows)
+        proposed = self.speculator.propose(decoding, load, spare_rows)
         drafts = []
         for choice, _, _ in chunks:
             draft, table = proposed.get(choice) or Draft.empty(choice.tokens[-1]), choice.table
+            if not self._is_in_vocabulary(draft):
+                draft = Draft.empty(choice.tokens[-1])
             room = self.runner.pool.grow_towards(table, table.cached + len(draft.tokens))
             drafts.append(draft.head(room - table.cached))
         return drafts
+
+    def _is_in_vocabulary(self, draft: Draft) -> bool:
+        """Not every device checks the rows that it embeds."""
+        size = self.runner.model.vocab_size
+        for token, drafter in zip(draft.tokens, draft.drafters, strict=True):
+            if not 0 <= token < size:
+                self.speculator.switch_off(drafter, IndexError(f"there is no token {token}"))
+                return False
+        return True
 
     def _slots(self, chunks: Sequence[Chunk], drafts: Sequence[Draft]) -> list[Slot]:
         slots, rows = [], 0
@@ -149,7 +187,7 @@ class Engine:
         slots: Sequence[Slot],
         drafts: Sequence[Draft],
         logits: Logits,
-    ) -> tuple[list[_Verdict], list[Failure]]:
+    ) -> tuple[list[_Verdict], dict[int, Exception]]:
         asked, rows = [], range(0)
         for (choice, tokens, _), slot, draft in zip(chunks, slots, drafts, strict=True):
             rows = range(rows.stop, rows.stop + slot.outputs)
@@ -161,24 +199,37 @@ class Engine:
             }
             asked.append((choice, slot, draft, rows, draws))
         # Only now is a draw needed, so a GPU copies all of them back at once.
-        verdicts, failures = [], {}
+        verdicts: list[_Verdict] = []
+        errors: dict[int, Exception] = {}  # by request
         for choice, slot, draft, rows, draws in asked:
             try:
                 walks = {drawer: drawer.walk(draft, own) for drawer, own in draws.items()}
                 verdicts.append(_Verdict(choice, slot, draft, rows, walks))
             except ForerunError as error:
-                failures[choice.job.id] = Failure(choice.job.id, error)
-        return verdicts, list(failures.values())
+                errors[choice.job.id] = error
+        return verdicts, errors
 
     def _observe(self, verdicts: Sequence[_Verdict], logits: Logits, start: float) -> None:
         checked = [
-            Checked(choice, draft, rows.start, walks[choice].tokens)
+            Verified(choice, draft, rows.start, tuple(walks[choice].tokens))
             for choice, slot, draft, rows, walks in verdicts
             if slot.parents
         ]
         load = Load.of((len(verdict.slot.tokens), verdict.slot.cached) for verdict in verdicts)
-        self.last_rows = load.rows
         self.speculator.observe(checked, logits, load, self.speculator.clock() - start)
+
+    def _commit_all(
+        self, verdicts: Sequence[_Verdict], logits: Logits, errors: dict[int, Exception]
+    ) -> list[Delta | Failure]:
+        """A commit that fails leaves its own request torn, and adds it to `errors`."""
+        deltas: list[Delta | Failure] = []
+        for verdict in verdicts:
+            if verdict.choice.job.id not in errors:
+                try:
+                    deltas += self._commit(verdict, logits)
+                except Exception as error:
+                    errors[verdict.choice.job.id] = error
+        return deltas
 
     def _commit(self, verdict: _Verdict, logits: Logits) -> list[Delta]:
         choice, slot, draft, rows, walks = verdict
@@ -211,6 +262,15 @@ class Engine:
         else:
             self.scheduler.waiting.appendleft(choice)
 
+    def _fail(self, errors: dict[int, Exception]) -> list[Delta | Failure]:
+        for id in errors:
+            self.abort(id)
+        if not all(isinstance(error, ForerunError) for error in errors.values()):
+            self._recovery.probe()
+        return [Failure(id, blame(error)) for id, error in errors.items()]
+
     def _retire(self, choice: Choice) -> None:
         self.scheduler.remove(choice)
+        if choice.constraint:
+            choice.constraint.close()
         self.speculator.forget(choice)

@@ -42,5 +42,6 @@ def load_engine(
         runner.max_len,
         runner.pool.count * PAGE_TOKENS,
         Grammars(tokenizer, model.vocab_size, end_of_turn_ids),
+        sorted({size for drafter in speculator.drafters for size in drafter.ngram_sizes}),
     )
     return Engine(runner, tokenizer, scheduler, speculator), intake

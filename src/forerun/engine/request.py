@@ -1,5 +1,6 @@
 """A request as plain data, and the checks that make one from what a user gives."""
 
+import copy
 import dataclasses
 import numbers
 import secrets
@@ -13,10 +14,31 @@ from forerun.config import SamplingParams
 from forerun.config.checks import brief
 from forerun.errors import ContextError, OptionError, PromptError
 from forerun.outputs import Delta
-from forerun.sampling.grammar import Constraint, Grammars
-from forerun.text import Tokenizer
+from forerun.sampling.constraint import Budget
+from forerun.sampling.grammar import Grammar, Grammars
+from forerun.sampling.sampler import Biases
+from forerun.speculation.index import NgramTable
+from forerun.speculation.prediction import index_prediction
+from forerun.text import StopStrings, Tokenizer
 
 Prompt = str | Mapping[str, Any]
+
+_RANDOM_SEEDS = (None, -1)  # the second as in vLLM and llama.cpp
+_LONG_PROMPT = 8192  # tokens. A shorter one is indexed within a millisecond, if a drafter asks
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """What is worked out from a request before it reaches the engine's thread, once for all its
+    choices. All but `prompt` also serves the other prompts that have the same options."""
+
+    biases: Biases
+    stop: StopStrings
+    grammar: Grammar | None
+    prediction: NgramTable | None
+    prompt: NgramTable
+    budget: Budget = field(default_factory=Budget)  # for the target's matchers
+    drafting_budget: Budget = field(default_factory=Budget)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +50,7 @@ class Request:
     stop_ids: frozenset[int]
     prediction_ids: tuple[int, ...]
     markers: frozenset[int]  # special tokens that the reply's text spells out
-    constraint: Constraint | None = field(compare=False)  # `params.structured_outputs`, compiled
+    compiled: Compiled | None = field(default=None, compare=False)  # None on its way to a replica
     earlier: Sequence[Delta] = ()  # all that each choice has been given, as one delta
 
 
@@ -43,13 +65,48 @@ class Intake:
     max_len: int
     cache_tokens: int
     grammars: Grammars
+    ngram_sizes: Sequence[int] = ()  # that the drafters look up
 
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, markers: frozenset[int] = frozenset()
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        markers: frozenset[int] = frozenset(),
+        like: Request | None = None,
     ) -> Request:
+        """`like` was made from the same `params`, and the work on those is not repeated."""
         if not isinstance(params, SamplingParams):
             raise OptionError(f"expected SamplingParams, not {brief(params)}")
         ids = self._checked_ids(self._tokenize(prompt))
+        max_tokens = self._reply_room(len(ids), params.max_tokens, params.min_tokens)
+        common = like or self._without_prompt(params)
+        resolved = copy.copy(common.params)  # `replace` would check every stop string again
+        vars(resolved).update(
+            seed=secrets.randbits(64) if params.seed in _RANDOM_SEEDS else params.seed,
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+        )
+        request = dataclasses.replace(common, prompt_ids=ids, params=resolved, markers=markers)
+        return self.compile(request)
+
+    def compile(self, request: Request) -> Request:
+        params, prompt = request.params, NgramTable(request.prompt_ids)
+        if params.speculate and len(request.prompt_ids) >= _LONG_PROMPT:
+            prompt.build(self.ngram_sizes)
+        if request.compiled:
+            compiled = dataclasses.replace(request.compiled, prompt=prompt)
+        else:
+            shape = params.structured_outputs
+            compiled = Compiled(
+                Biases(params.logit_bias or {}, request.stop_ids),
+                StopStrings(params.stop),
+                self.grammars.compile(shape) if shape else None,
+                index_prediction(request.prediction_ids) if request.prediction_ids else None,
+                prompt,
+            )
+        return dataclasses.replace(request, compiled=compiled)
+
+    def _without_prompt(self, params: SamplingParams) -> Request:
         for option in ("stop_token_ids", "logit_bias"):
             if (largest := max(getattr(params, option) or (), default=0)) >= self.vocab_size:
                 raise OptionError(f"{option}: {self._outside(largest)}", option)
@@ -57,19 +114,10 @@ class Intake:
         stop_ids = frozenset(id for id in (*ends, *params.stop_token_ids) if id < self.vocab_size)
         if params.min_tokens and len(stop_ids) == self.vocab_size:
             raise OptionError("min_tokens cannot be met when every token stops", "min_tokens")
-
-        max_tokens = self._reply_room(len(ids), params.max_tokens, params.min_tokens)
-        resolved = dataclasses.replace(
-            params.with_defaults(self.generation_config),
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
-            max_tokens=max_tokens,
-            min_tokens=min(params.min_tokens, max_tokens),
-        )
         predicted = self.tokenizer.encode(params.prediction, False) if params.prediction else []
         prediction_ids = tuple(id for id in predicted if id < self.vocab_size)
-        shape = params.structured_outputs
-        constraint = self.grammars.compile(shape, len(ids)) if shape else None
-        return Request(ids, resolved, stop_ids, prediction_ids, markers, constraint)
+        filled = params.with_defaults(self.generation_config)
+        return Request((), filled, stop_ids, prediction_ids, frozenset())
 
     def _tokenize(self, prompt: Prompt) -> Sequence[Any]:
         match prompt:

@@ -17,6 +17,9 @@ class Chunk(NamedTuple):
     tokens: int
     outputs: int  # how many of the last rows need logits
 
+    def head(self, tokens: int) -> "Chunk":
+        return Chunk(self.choice, tokens, max(self.outputs - (self.tokens - tokens), 0))
+
 
 class Scheduler:
     """A running sequence always has pages for all its known tokens, and drafts hold none between
@@ -30,18 +33,23 @@ class Scheduler:
         self.waiting: deque[Choice] = deque()
         self.running: list[Choice] = []  # the oldest first
         self._pool = pool
+        self._blocked = 0  # running sequences that wait for their grammar, and so take no slot
 
     @property
     def has_room(self) -> bool:
-        return len(self.running) < self.max_sequences
+        return len(self.running) - self._blocked < self.max_sequences
 
     def schedule(self) -> list[Chunk]:
         self._grow_or_preempt()
         chunks: list[Chunk] = []
         budget, scoring_budget = self.max_tokens, _MOST_SCORED_ROWS
         # Decodes go first, so that a long prompt never starves a reply.
-        ready = deque(sorted(self.running, key=lambda choice: not choice.decoding))
+        able = [choice for choice in self.running if choice.is_ready]
+        self._blocked = len(self.running) - len(able)
+        ready = deque(sorted(able[: self.max_sequences], key=lambda choice: not choice.decoding))
         while budget and (choice := ready.popleft() if ready else self._admit()):
+            if not choice.is_ready:
+                continue
             if not choice.decoding and chunks and chunks[0].choice.decoding:
                 budget = min(budget, self.max_prompt_tokens)
             tokens = min(choice.uncached, budget)

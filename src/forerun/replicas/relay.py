@@ -34,7 +34,7 @@ class NoReplica(ForerunError):
 @dataclasses.dataclass
 class _Passage:
     request: Request
-    given: Gathered = dataclasses.field(default_factory=Gathered)
+    given: Gathered = dataclasses.field(default_factory=lambda: Gathered(logprobs=False))
     losses: int = 0  # of replicas that accepted it, since its last token
     task: asyncio.Task[None] | None = None  # while it is not paused
     began: float = dataclasses.field(default_factory=time.monotonic)
@@ -56,7 +56,7 @@ class Relay(Dispatcher):
         return bool(self.roster.members)
 
     def add(self, id: int, request: Request) -> None:
-        self._passages[id] = _Passage(dataclasses.replace(request, constraint=None))
+        self._passages[id] = _Passage(dataclasses.replace(request, compiled=None))
         self.resume(range(id, id + 1))
 
     def abort(self, ids: range) -> None:

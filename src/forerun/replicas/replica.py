@@ -1,7 +1,6 @@
 """One engine, with the calls that a front makes to it."""
 
 import asyncio
-import dataclasses
 import os
 import socket
 import sys
@@ -80,10 +79,7 @@ class Replica:
         held: list[Delta] = []
         due = 0.0
         try:
-            if shape := request.params.structured_outputs:
-                compile = self._intake.grammars.compile
-                constraint = await asyncio.to_thread(compile, shape, len(request.prompt_ids))
-                request = dataclasses.replace(request, constraint=constraint)
+            request = await asyncio.to_thread(self._intake.compile, request)
             with self._service.submit([request]) as stream:
                 async for deltas in stream:
                     held += deltas

@@ -1,184 +1,197 @@
-"""Which tokens a structured output allows, at any node of a draft."""
+"""Compiles structured outputs, so that no grammar can crash the engine or hold up a step.
 
+A sandbox screens each grammar first. A light one, as nearly all are, then runs in this process,
+within tight limits. A heavy one runs in a process of its own, and so does any reply that outgrows
+those limits. The masks are the same in both.
+"""
+
+import contextlib
+import functools
+import queue
 import threading
-import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import NDArray
-
+from forerun import sandbox
 from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError
 from forerun.text import Tokenizer
-from forerun.text.lark import grammar_of
+from forerun.text.lark import unenforceable
 
 if TYPE_CHECKING:
-    import llguidance
+    from llguidance import LLMatcher
 
-_SPECIAL_MARK = b"\xff"  # llguidance's sign for a token that no text can match
-# Of processor time. A mask takes about 0.1 ms, but an ambiguous grammar's can take seconds within
-# llguidance's own limits, and the whole batch waits for it.
-_MOST_MASK_SECONDS = 0.2
-# All forced text is tokenized again for each mask and draft, which use only its first tokens.
-_MOST_EXACT_CHARACTERS = 1024
+    from forerun.sampling.matchers import Vocabulary
 
+_MAX_CACHED = 32
+# A light grammar compiles again in a caller's thread, whose stack may be as small as 2 MB.
+_SCREENING = {"seconds": 0.3, "stack_bytes": 1 << 20}
+_INDEXING_SECONDS = 60.0
+_IDLE_SECONDS = 3.0  # after which a heavy grammar's process ends, until it is needed again
+_PROCESSES = threading.Semaphore(4)  # for heavy grammars, each within the sandbox's memory
 
-class Constraint:
-    """One reply's place in a grammar. Every answer depends on the tokens given alone."""
-
-    def __init__(self, start: "llguidance.LLMatcher", prompt_length: int) -> None:
-        self._start = self._matcher = start  # shared, and copied before it moves
-        self._prompt_length = self._committed = prompt_length
-        self._path: list[int] = []  # drafts that the matcher has consumed after those
-        self._fault: str | None = None  # outlasts the masks of other nodes of the draft
-
-    def fork(self) -> "Constraint":
-        return Constraint(self._start, self._prompt_length)
-
-    def allowed(self, tokens: Sequence[int], path: Sequence[int]) -> NDArray[np.uint32] | None:
-        """A bit for each token that may follow; None if the grammar rejects the path itself.
-
-        No bit is set where the grammar is too complex, and `check` then says so.
-        """
-        if not self._move(tokens, path):
-            return None
-        start = time.thread_time()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
-        fault = _fault_of(self._matcher)
-        if not fault and time.thread_time() - start > _MOST_MASK_SECONDS:
-            fault = "the grammar is too ambiguous to follow in time"
-        self._fault = fault or self._fault
-        return np.zeros_like(mask) if fault else mask
-
-    def check(self) -> None:
-        if self._fault:
-            raise _refusal(self._fault)
-
-    def allows(self, tokens: Sequence[int], path: Sequence[int], token: int) -> bool:
-        if not self._move(tokens, path):
-            return False
-        if self._matcher.is_stopped():  # where validation refuses even the end of the turn
-            return bool(self._matcher.compute_bitmask()[token // 8] >> token % 8 & 1)
-        return self._matcher.validate_tokens([token]) == 1
-
-    def forced(self, tokens: Sequence[int], path: Sequence[int]) -> list[int]:
-        """The tokens that must follow."""
-        return self._matcher.compute_ff_tokens() if self._move(tokens, path) else []
-
-    def _move(self, tokens: Sequence[int], path: Sequence[int]) -> bool:
-        """`tokens` is the prompt and the reply, and only grows."""
-        # An error is final for a matcher, but a mere draft may have caused it.
-        if self._matcher is self._start or self._matcher.is_error():
-            self._matcher = self._start.deep_copy()
-            self._committed, self._path = self._prompt_length, []
-        wanted = [*tokens[self._committed :], *path]
-        shared = 0
-        while shared < min(len(wanted), len(self._path)) and wanted[shared] == self._path[shared]:
-            shared += 1
-        if shared < len(self._path):
-            self._matcher.rollback(len(self._path) - shared)
-        if shared < len(wanted):
-            shared += self._matcher.try_consume_tokens(wanted[shared:])
-        settled = min(len(tokens) - self._committed, shared)
-        self._committed, self._path = self._committed + settled, wanted[settled:shared]
-        return shared == len(wanted) or self._matcher.is_error()
+_Call = Callable[[sandbox.Sandbox], bytes]
 
 
 class Grammars:
     """Compiles grammars for one vocabulary, from any thread and without the GIL."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Collection[int]) -> None:
+        self.end_ids = sorted(id for id in end_ids if id < vocab_size)
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._end_ids = sorted(id for id in end_ids if id < vocab_size)
         self._lock = threading.Lock()
-        self._vocabulary: llguidance.LLTokenizer | None = None
+        self._cached = functools.lru_cache(_MAX_CACHED)(functools.partial(Grammar, self))
+        self.vocabulary: Vocabulary | None = None
+
+    @functools.cached_property
+    def source(self) -> tuple[list[bytes], list[int], str]:
+        """What another process makes the vocabulary from."""
+        return self._pieces(), self.end_ids, self._tokenizer.definition()
 
     def prepare(self) -> None:
-        """Indexes the vocabulary, once. This alone holds the GIL, for a time that grows with it."""
+        """Does ahead all that holds the GIL for a time that grows with the vocabulary."""
+        if self.end_ids:
+            self._index()
+            _ = self.source
+
+    def compile(self, shape: StructuredOutputsParams) -> "Grammar":
+        if not self.end_ids:
+            raise unenforceable("the model has no end-of-turn token")
+        self._index()
         with self._lock:
-            if self._end_ids and not self._vocabulary:
-                self._vocabulary = self._index()
+            grammar = self._cached(shape)
+        grammar.compile()
+        return grammar
 
-    def compile(self, shape: StructuredOutputsParams, prompt_length: int) -> Constraint:
-        import llguidance
+    def _index(self) -> None:
+        from forerun.sampling import matchers
 
-        if not self._end_ids:
-            raise _refusal("the model has no end-of-turn token")
-        self.prepare()
-        assert self._vocabulary is not None
-        grammar = llguidance.LLMatcher.grammar_from_lark(grammar_of(shape))
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
-        constraint = Constraint(matcher, prompt_length)
-        # One step forth and back finds a grammar that matches nothing, or that drafts cannot use.
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        _check(matcher)
-        if not matcher.is_stopped():
-            matcher.consume_token(int(np.unpackbits(mask, bitorder="little").argmax()))
-            matcher.rollback(1)
-        _check(matcher)
-        return constraint
+        with self._lock:
+            if not self.vocabulary:
+                with ThreadPoolExecutor(1) as meanwhile:  # a sandbox takes as long to start
+                    meanwhile.submit(
+                        sandbox.run, matchers.screen, StructuredOutputsParams(regex="a")
+                    )
+                    encode = functools.partial(self._tokenizer.encode, add_special_tokens=False)
+                    self.vocabulary = matchers.Vocabulary(self._pieces(), self.end_ids, encode)
 
-    def _index(self) -> "llguidance.LLTokenizer":
-        import llguidance
-
-        source = _Vocabulary(self._tokenizer, self._vocab_size, self._end_ids)
-        wrapper = llguidance.TokenizerWrapper(source)
-        source.indexed = llguidance.LLTokenizer(wrapper, eos_token=self._end_ids)
-        return source.indexed
+    def _pieces(self) -> list[bytes]:
+        return list(map(self._tokenizer.piece, range(self._vocab_size)))
 
 
-class _Vocabulary:
-    """The tokens as replies decode them, so that what a grammar matched is what a user reads."""
+class Grammar:
+    """One shape, shared by all the requests that ask for it."""
 
-    indexed: "llguidance.LLTokenizer | None" = None
-    bos_token_id = None
+    def __init__(self, grammars: Grammars, shape: StructuredOutputsParams) -> None:
+        self.end_ids = frozenset(grammars.end_ids)
+        self.start: LLMatcher | None = None  # None if it is heavy. It is copied before it moves
+        self.first_mask = b""
+        self.worker = Worker(grammars, shape)
+        self._grammars, self._shape = grammars, shape
+        self._lock = threading.Lock()
+        self._refusal: str | None = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end_ids: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = end_ids[0]
-        self.tokens = [
-            (id not in end_ids and tokenizer.piece(id)) or _SPECIAL_MARK + b"<%d>" % id
-            for id in range(size)
-        ]
+    def compile(self) -> None:
+        with self._lock:
+            if not (self.first_mask or self._refusal):
+                try:
+                    self.first_mask = self._compile_light() or self.worker.first_mask().result()
+                except OptionError as error:
+                    self._refusal = str(error)
+        if self._refusal:
+            raise OptionError(self._refusal, "structured_outputs")
 
-    def __call__(self, data: bytes) -> list[int]:
-        """Forced text, as the model would write it. SentencePiece puts a space before a text."""
-        text = data.decode()
-        near, far = text[:_MOST_EXACT_CHARACTERS], text[_MOST_EXACT_CHARACTERS:]
-        return self._exact(near) + self._greedy(far) if far else self._exact(near)
+    def _compile_light(self) -> bytes | None:
+        from forerun.sampling import matchers
 
-    def _exact(self, text: str) -> list[int]:
-        data = text.encode()
-        for lead in ("", "\n"):
-            ids, spelled = self._tokenizer.encode(lead + text, add_special_tokens=False), b""
-            for start in reversed(range(len(ids))):
-                known = ids[start] < len(self.tokens)
-                spelled = (self.tokens[ids[start]] if known else _SPECIAL_MARK) + spelled
-                if spelled == data:
-                    return ids[start:]
-        # The text spells a special token, or the tokenizer normalizes it.
-        return self._greedy(text)
-
-    def _greedy(self, text: str) -> list[int]:
-        return self.indexed.greedy_tokenize(text) if self.indexed else []
-
-
-def _check(matcher: "llguidance.LLMatcher") -> None:
-    if fault := _fault_of(matcher):
-        raise _refusal(fault)
-
-
-def _fault_of(matcher: "llguidance.LLMatcher") -> str | None:
-    if not matcher.is_error():
+        assert self._grammars.vocabulary
+        with contextlib.suppress(sandbox.Exceeded):
+            if grammar := sandbox.run(matchers.screen, self._shape, **_SCREENING):
+                with contextlib.suppress(OptionError):  # the full limits have the last word
+                    self.start, mask = self._grammars.vocabulary.compile(grammar, matchers.LIGHT)
+                    return mask
         return None
-    # A syntax error goes on to quote the grammar, and a regex's names its cause last.
-    first, *rest = matcher.get_error().strip().splitlines()
-    causes = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
-    return "".join([first[:300], *causes[:1]])
 
 
-def _refusal(reason: str) -> OptionError:
-    return OptionError(f"structured_outputs cannot be enforced: {reason}", "structured_outputs")
+class Worker:
+    """A grammar in a process of its own, and the thread that puts questions to it in turn."""
+
+    def __init__(self, grammars: Grammars, shape: StructuredOutputsParams) -> None:
+        self._grammars, self._shape = grammars, shape
+        self._questions: queue.SimpleQueue[tuple[Future[bytes], _Call]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._has_thread = False
+        self._first_mask = b""
+        self._ended: list[int] = []
+
+    def first_mask(self) -> Future[bytes]:
+        return self._ask(lambda _: self._first_mask)
+
+    def mask(self, key: int, reply: Sequence[int]) -> Future[bytes]:
+        """`key` names a reply, until it is given to `forget`."""
+        from forerun.sampling.matchers import Heavy
+
+        def call(process: sandbox.Sandbox) -> bytes:
+            ended, self._ended = self._ended, []
+            return process.call(Heavy.mask, key, reply, ended)
+
+        return self._ask(call)
+
+    def forget(self, key: int) -> None:
+        self._ended.append(key)
+
+    def _ask(self, call: _Call) -> Future[bytes]:
+        answer: Future[bytes] = Future()
+        with self._lock:
+            self._questions.put((answer, call))
+            if not self._has_thread:
+                threading.Thread(target=self._work, name="forerun-grammar", daemon=True).start()
+                self._has_thread = True
+        return answer
+
+    def _work(self) -> None:
+        process: sandbox.Sandbox | None = None
+        with _PROCESSES:
+            while question := self._next(_IDLE_SECONDS if process and process.is_alive else 0):
+                answer, call = question
+                if not answer.set_running_or_notify_cancel():
+                    continue
+                try:
+                    if not (process and process.is_alive):
+                        process = self._start()
+                    with _refusing("the grammar is too ambiguous or too large to follow: it"):
+                        answer.set_result(call(process))
+                except Exception as error:
+                    answer.set_exception(error)
+            if process:
+                process.close()
+
+    def _next(self, seconds: float) -> tuple[Future[bytes], _Call] | None:
+        with contextlib.suppress(queue.Empty):
+            return self._questions.get(timeout=seconds)
+        with self._lock:
+            self._has_thread = not self._questions.empty()
+            return self._questions.get() if self._has_thread else None
+
+    def _start(self) -> sandbox.Sandbox:
+        from forerun.sampling.matchers import Heavy
+
+        process = sandbox.Sandbox()
+        try:
+            with _refusing("the grammar cannot be compiled: it"):
+                process.call(Heavy.index, *self._grammars.source, seconds=_INDEXING_SECONDS)
+                self._first_mask = process.call(Heavy.compile, self._shape)
+        except Exception:
+            process.close()
+            raise
+        return process
+
+
+@contextlib.contextmanager
+def _refusing(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except sandbox.Exceeded as error:
+        raise unenforceable(f"{subject} {error}") from None

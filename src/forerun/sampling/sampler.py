@@ -8,20 +8,27 @@ from numpy.typing import NDArray
 
 from forerun.backends.contract import Adjustments, Draw, Filters, Floats
 from forerun.config import SamplingParams
-from forerun.sampling.grammar import Constraint
+from forerun.sampling.constraint import Constraint, Lookahead
 
 _GREEDY_BELOW = 1e-5
 _NO_HISTORY = np.empty(0, np.int32)
 
 
+class Biases:
+    """A request's `logit_bias`, and the same with its stop tokens banned for `min_tokens`."""
+
+    def __init__(self, logit_bias: Mapping[int, float], stop_ids: Collection[int]) -> None:
+        self.usual = _arrays(logit_bias)
+        self.early = _arrays({**logit_bias, **dict.fromkeys(stop_ids, -np.inf)})
+        self.stop_ids = np.array(list(stop_ids), np.int64)
+
+
 class Sampler:
     """A draw depends on its own path alone, whatever was drawn before."""
 
-    constraint: Constraint | None = None
+    constraint: Constraint | Lookahead | None = None
 
-    def __init__(
-        self, params: SamplingParams, prompt_length: int, stop_ids: Collection[int]
-    ) -> None:
+    def __init__(self, params: SamplingParams, prompt_length: int, biases: Biases) -> None:
         temperature = params.temperature or 0.0
         self.filters = Filters(
             temperature if temperature >= _GREEDY_BELOW else 0.0,
@@ -37,12 +44,9 @@ class Sampler:
             params.presence_penalty,
         )
         self._penalized = self._penalties != (1.0, 0.0, 0.0)
-        biases = params.logit_bias or {}
-        self._biases = _arrays(biases)
-        self._early_biases = _arrays(biases | dict.fromkeys(stop_ids, -np.inf))
-        self._stop_ids = np.array(list(stop_ids), np.int64)
+        self._biases = biases
 
-    def under(self, constraint: Constraint) -> "Sampler":
+    def under(self, constraint: Constraint | Lookahead | None) -> "Sampler":
         sampler = copy.copy(self)
         sampler.constraint = constraint
         return sampler
@@ -52,7 +56,7 @@ class Sampler:
         position = len(tokens) + len(path)
         allowed = self.constraint.allowed(tokens, path) if self.constraint else None
         must_go_on = position < self._may_stop_from and self._can_go_on(allowed)
-        ids, values = self._early_biases if must_go_on else self._biases
+        ids, values = self._biases.early if must_go_on else self._biases.usual
         adjustments = None
         if self._penalized or len(ids) or allowed is not None:
             history = np.array([*tokens, *path], np.int32) if self._penalized else _NO_HISTORY
@@ -65,7 +69,8 @@ class Sampler:
         """`min_tokens` gives way to a grammar that leaves nothing but a stop."""
         if allowed is None:
             return True
-        stops = allowed[self._stop_ids // 32] >> self._stop_ids % 32 & 1
+        stop_ids = self._biases.stop_ids
+        stops = allowed[stop_ids // 32] >> stop_ids % 32 & 1
         return bool(np.bitwise_count(allowed).sum() > stops.sum())
 
 

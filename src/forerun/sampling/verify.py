@@ -47,6 +47,8 @@ def verify(draft: Draft, draw_at: Callable[[int], int]) -> Walk:
     row: int | None = 0
     while row is not None:
         token = draw_at(row)
+        if token < 0 and row:
+            break  # the reply may end before this row; if not, the next step has it for its root
         if token < 0:
             raise ModelError("the model gave logits that are not finite; its weights are broken")
         walk.rows.append(row)

@@ -37,7 +37,7 @@ def parse(data: bytes) -> Json:
     _check_count(data, b",", "commas", limits.MAX_BODY_COMMAS)
     _check_count(data, b"[{:", "opening brackets and colons", limits.MAX_BODY_OPENINGS)
     try:
-        value = json.loads(data.decode("utf-8-sig"), parse_int=_integer)
+        value = json.loads(data.decode("utf-8-sig"), parse_int=_integer, parse_float=_real)
     except RecursionError:
         raise ApiError(f"the body is nested more than {limits.MAX_BODY_DEPTH} deep") from None
     except ValueError as error:
@@ -67,6 +67,11 @@ def _check_count(data: bytes, marks: bytes, name: str, most: int) -> None:
 def _integer(digits: str) -> int | float:
     """Converting takes quadratic time, so what no float could hold counts as infinite."""
     return int(digits) if len(digits) <= 308 else math.inf
+
+
+def _real(digits: str) -> float:
+    """Python's own code gives up the GIL now and then, which the parser's would hold throughout."""
+    return float(digits)
 
 
 def _check_members(container: Json | list[Any], path: tuple[str | int, ...]) -> None:

@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from forerun.engine.request import Intake, Request
 from forerun.outputs import Delta
@@ -37,14 +37,16 @@ class ChatReply(ChoicesReply):
         self._readers = [TurnReader(plan) for _ in range(request.params.n)]
         self._callers: set[int] = set()  # the choices that have called a tool
         self._prompt_ids = {"prompt_token_ids": request.prompt_ids} if self._shows_ids else {}
-        # It waits for the first token, since clients time the first chunk as that token.
-        self._opening = "".join(map(self._role_chunk, range(request.params.n)))
+        self._has_begun = False
 
-    def push(self, delta: Delta) -> str:
-        opening, self._opening = self._opening, ""
+    def push(self, delta: Delta) -> Iterator[str]:
+        if not self._has_begun:  # not before, since clients time the first chunk as the first token
+            self._has_begun = True
+            for index in range(len(self._readers)):
+                yield from self._role_chunk(index)
         choice = self._choice(delta)
-        has_news = choice["delta"] or delta.finish_reason or delta.logprobs or self._shows_ids
-        return opening + self._chunk(choice) if has_news else opening
+        if choice["delta"] or delta.finish_reason or delta.logprobs or self._shows_ids:
+            yield from self._chunk(choice)
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         choices = list(map(self._choice, deltas))
@@ -56,7 +58,7 @@ class ChatReply(ChoicesReply):
             choice["message"] = {"role": "assistant", "content": silence, "refusal": None} | said
         return self._body(choices, usage) | self._prompt_ids
 
-    def _role_chunk(self, index: int) -> str:
+    def _role_chunk(self, index: int) -> Iterator[str]:
         said = {"role": "assistant", "content": ""}
         choice = {"index": index, "delta": said, "logprobs": None, "finish_reason": None}
         if index or not self._prompt_ids:
@@ -65,21 +67,21 @@ class ChatReply(ChoicesReply):
 
     def _choice(self, delta: Delta) -> Json:
         said: Json = {}
-        scored = []
-        for token, scores, events in self._readers[delta.index].read(delta):
+        for events in self._readers[delta.index].read(delta):
             for each in events:
                 _add(said, each)
-            if scores:
-                scored.append(logprobs.entry(self._tokenizer, token, scores, self._top))
         if "tool_calls" in said:
             self._callers.add(delta.index)
         has_called = delta.finish_reason == "stop" and delta.index in self._callers
         choice: Json = {
             "index": delta.index,
             "delta": said,
-            "logprobs": None if delta.logprobs is None else {"content": scored, "refusal": None},
+            "logprobs": None,
             "finish_reason": "tool_calls" if has_called else delta.finish_reason,
         }
+        if delta.logprobs is not None:
+            scored = logprobs.entries(self._tokenizer, delta.logprobs, self._top)
+            choice["logprobs"] = {"content": scored, "refusal": None}
         if self._shows_ids:
             choice["token_ids"] = delta.token_ids
         return choice

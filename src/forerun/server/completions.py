@@ -1,7 +1,8 @@
 """`/v1/completions`."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from forerun.config import SamplingParams
@@ -51,11 +52,12 @@ def prepare(body: CompletionRequest, intake: Intake, model: str) -> Reply:
     )
     prompts = body.prompts()
     _check_batch(len(prompts), params)
-    requests = []
+    requests: list[Request] = []
     for prompt in prompts:
         if isinstance(prompt, str):
             prompt = intake.encode(prompt, body.add_special_tokens is not False)
-        requests.append(intake.prepare({"prompt_token_ids": prompt}, params))
+        like = requests[0] if requests else None
+        requests.append(intake.prepare({"prompt_token_ids": prompt}, params, like=like))
     return CompletionReply(body, requests, intake.tokenizer, model)
 
 
@@ -63,11 +65,6 @@ def _check_batch(prompts: int, params: SamplingParams) -> None:
     if prompts * params.n > limits.MAX_SEQUENCES:
         most = f"{limits.MAX_SEQUENCES} choices"
         raise ApiError(f"prompt: {prompts} prompts times n={params.n} is over {most}", "prompt")
-    # Each prompt gets its own copy of these, tokenized or compiled.
-    copied = len(params.prediction or "") + len(str(params.structured_outputs))
-    if prompts * copied > limits.MAX_BODY_BYTES:
-        message = f"prompt: {prompts} prompts are too many for so long a prediction or schema"
-        raise ApiError(message, "prompt")
 
 
 class _Cursor:
@@ -89,15 +86,14 @@ class CompletionReply(ChoicesReply):
         self, body: CompletionRequest, requests: Sequence[Request], tokenizer: Tokenizer, model: str
     ) -> None:
         super().__init__("cmpl-", "text_completion", model, body, requests)
-        self.is_slow = bool(body.echo) and body.logprobs is not None
         self._tokenizer = tokenizer
         self._cursors: dict[int, _Cursor] = {}
         self._echoes = [self._text_of(prompt) if body.echo else "" for prompt in body.prompts()]
 
-    def push(self, delta: Delta) -> str:
+    def push(self, delta: Delta) -> Iterable[str]:
         choice = self._choice(delta)
         has_news = choice["text"] or delta.finish_reason or delta.logprobs or self._shows_ids
-        return self._chunk(choice) if has_news else ""
+        return self._chunk(choice) if has_news else ()
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         return self._body(list(map(self._choice, deltas)), usage)
@@ -122,7 +118,7 @@ class CompletionReply(ChoicesReply):
                 self._tokenizer,
                 [*echoed, *delta.token_ids],
                 [*(delta.prompt_logprobs or ()), *delta.logprobs],
-                [*self._offsets_in(echo, echoed), *offsets],
+                array("q", [*self._offsets_in(echo, echoed), *offsets]),
             )
         if self._shows_ids:
             choice["token_ids"] = delta.token_ids

@@ -3,14 +3,40 @@
 import asyncio
 import contextlib
 import http
+import logging
 import os
 import socket
+import time
+from typing import Any
 
 import httptools
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from forerun.server import limits
 from forerun.server.errors import ApiError
+
+_TICK_SECONDS = 0.1
+_LOG_SECONDS = 10.0
+
+_log = logging.getLogger("forerun.server")
+
+
+class Capacity:
+    """The connections that the limit on open files allows. Past that limit the system would reset
+    every new one, a health check's too, and tell nobody."""
+
+    def __init__(self, connections: int) -> None:
+        self.connections = connections
+        self._quiet_until = 0.0
+
+    def report(self) -> None:
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _LOG_SECONDS
+            _log.warning(
+                "over %d connections are open, so the idlest are closed; raise `ulimit -n`",
+                self.connections,
+            )
 
 
 class Connection(HttpToolsProtocol):
@@ -18,10 +44,21 @@ class Connection(HttpToolsProtocol):
     _write_timer: asyncio.TimerHandle | None = None  # runs while the socket is full
     _head_bytes = 0  # received since the parser last passed anything on
 
+    def __init__(self, capacity: Capacity, **options: Any) -> None:
+        super().__init__(**options)
+        self._capacity = capacity
+        self._heard_at = time.monotonic()
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # any unsent byte could keep the connection open
         self._expect_head()
+        if len(self.connections) > self._capacity.connections:
+            self._make_room()
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._wait_for_client(limits.SHUTDOWN_SECONDS)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -30,6 +67,7 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
+        self._heard_at = time.monotonic()
         self._head_bytes += len(data)
         try:
             while data:
@@ -65,6 +103,29 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         _cancel(self._write_timer)
+
+    def _make_room(self) -> None:
+        self._capacity.report()
+        others = [it for it in self.connections if isinstance(it, Connection) and it is not self]
+        if idle := [it for it in others if it._is_idle()]:
+            min(idle, key=lambda it: it._heard_at).transport.close()
+        else:
+            self.app = _health_alone(self.app)
+
+    def _is_idle(self) -> bool:
+        """It waits for a request, or for the rest of one."""
+        awaits = self.cycle is None or self.cycle.response_complete or self.cycle.more_body
+        return awaits and not (self.flow.write_paused or self.transport.is_closing())
+
+    def _wait_for_client(self, seconds: float) -> None:
+        """The time that a reply takes to generate does not count."""
+        if self not in self.connections:
+            return
+        if seconds <= 0:
+            _log.warning("closed a connection whose client held up the shutdown")
+            return self._drop()
+        seconds -= _TICK_SECONDS * (self.flow.write_paused or self._is_idle())
+        self.loop.call_later(_TICK_SECONDS, self._wait_for_client, seconds)
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what is left to parse.
@@ -111,10 +172,24 @@ class Connection(HttpToolsProtocol):
     def _check_progress(self, unsent_before: int) -> None:
         if self.transport.get_write_buffer_size() < unsent_before:
             return self._expect_progress()
-        # Not `abort`, which uvloop ignores on a transport that is waiting to close.
+        self._drop()
+
+    def _drop(self) -> None:
+        """Not `abort`, which uvloop ignores on a transport that is waiting to close."""
         number = self.transport.get_extra_info("socket").fileno()
         with contextlib.suppress(OSError), socket.socket(fileno=os.dup(number)) as connection:
             connection.shutdown(socket.SHUT_RDWR)
+
+
+def _health_alone(app: ASGIApp) -> ASGIApp:
+    """For a connection beyond the capacity, while all the others are busy."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {"Connection": "close", "Retry-After": "1"}
+        refusal = ApiError("too many connections are open", status=503, headers=headers)
+        await (app if scope["path"] == "/health" else refusal.response())(scope, receive, send)
+
+    return answer
 
 
 def _cancel(timer: asyncio.TimerHandle | None) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from forerun.config.checks import brief
 from forerun.engine.request import Intake, Request
-from forerun.outputs import Delta, TokenLogprobs
+from forerun.outputs import Delta
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields
 from forerun.server.options import Options
@@ -97,14 +97,14 @@ class TurnReader:
         self._parser = plan.parser()
         self._tokens = 0
 
-    def read(self, delta: Delta) -> Iterator[tuple[int, TokenLogprobs | None, list[Event]]]:
-        """Each token, with its scores and the events that it releases."""
-        for at, token in enumerate(delta.token_ids):
+    def read(self, delta: Delta) -> Iterator[list[Event]]:
+        """The events that each token releases."""
+        for at, text in enumerate(delta.token_texts):
             self._tokens += 1
-            events = self._parser.push(delta.token_texts[at])
+            events = self._parser.push(text)
             if delta.finish_reason and at + 1 == len(delta.token_ids):
                 events = events + self._parser.finish()
             for event in events:
                 if isinstance(event, Reasoning):
                     self.reasoning_tokens = self._tokens
-            yield token, delta.logprobs[at] if delta.logprobs else None, events
+            yield events

@@ -1,7 +1,8 @@
 """Carries one generating request from its body to its last byte, or to its client's leaving."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
@@ -9,14 +10,16 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
-from forerun.server.errors import json_response
+from forerun.server.errors import ApiError
 from forerun.server.gathering import Gathered
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, note
 from forerun.server.reply import Reply
-from forerun.server.streams import Dispatcher, Stream
+from forerun.server.streams import Dispatcher
 from forerun.server.usage import Usage
+from forerun.server.wire import pieces
 
+_CHUNK_BYTES = 2**15  # which take a few milliseconds to encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -54,46 +57,53 @@ class Exchange(Response):
     async def _answer(self) -> None:
         reply = await run_in_threadpool(self._prepare)
         note(self._scope, id=reply.id)
-        self._gathered = Gathered(results_alone=reply.is_streamed)
+        self._gathered = Gathered(results_alone=reply.is_streamed and not reply.repeats_itself)
+        await (self._stream if reply.is_streamed else self._gather)(reply)
+
+    async def _stream(self, reply: Reply) -> None:
         with self._dispatcher.submit(reply.requests) as stream:
-            await (self._stream if reply.is_streamed else self._gather)(reply, stream)
+            await self._start(reply, _STREAM_HEADERS)
+            await self._write(_joined(reply.begin()))
+            try:
+                async for deltas in stream:
+                    self._hear(deltas)
+                    await self._write(_joined(chain.from_iterable(map(reply.push, deltas))))
+            except (ForerunError, ApiError) as error:
+                failure = reply.explain(error)
+                note(self._scope, status=failure.status)
+                ending = reply.fail(failure)
+            else:
+                ending = reply.end(await self._usage(reply))
+        await self._write(_joined(ending))
+        await self._send({"type": "http.response.body"})
 
-    async def _stream(self, reply: Reply, stream: Stream) -> None:
-        headers = [*_STREAM_HEADERS, (b"x-request-id", reply.id.encode())]
+    async def _gather(self, reply: Reply) -> None:
+        with self._dispatcher.submit(reply.requests) as stream:
+            try:
+                async for deltas in stream:
+                    self._hear(deltas)
+            except ForerunError as error:
+                raise reply.explain(error) from None
+            usage = await self._usage(reply)
+            whole = await run_in_threadpool(lambda: reply.whole(self._gathered.choices(), usage))
+            chunks = _joined(pieces(whole))
+            opening = list(islice(chunks, 2))
+            headers = [(b"content-type", b"application/json")]
+            if len(opening) == 1:
+                headers.append((b"content-length", b"%d" % len(opening[0])))
+            await self._start(reply, headers)
+            await self._write(chain(opening, chunks))
+            await self._send({"type": "http.response.body"})
+
+    async def _start(self, reply: Reply, headers: list[tuple[bytes, bytes]]) -> None:
+        headers = [*headers, (b"x-request-id", reply.id.encode())]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        await self._write(reply.begin())
-        try:
-            async for deltas in stream:
-                self._hear(deltas)
-                if reply.is_slow:
-                    await self._write(await run_in_threadpool(_events, reply, deltas))
-                else:
-                    await self._write(_events(reply, deltas))
-        except ForerunError as error:
-            failure = reply.explain(error)
-            note(self._scope, status=failure.status)
-            ending = reply.fail(failure)
-        else:
-            ending = reply.end(await self._usage(reply))
-        await self._send({"type": "http.response.body", "body": ending.encode()})
 
-    async def _gather(self, reply: Reply, stream: Stream) -> None:
-        try:
-            async for deltas in stream:
-                self._hear(deltas)
-        except ForerunError as error:
-            raise reply.explain(error) from None
-        usage = await self._usage(reply)
-        headers = {"x-request-id": reply.id}
-        response = await run_in_threadpool(
-            lambda: json_response(reply.whole(self._gathered.choices(), usage), headers=headers)
-        )
-        await response(self._scope, self._receive, self._send)
-
-    async def _write(self, events: str) -> None:
-        if events:
-            body = events.encode()
-            await self._send({"type": "http.response.body", "body": body, "more_body": True})
+    async def _write(self, chunks: Iterable[bytes]) -> None:
+        for chunk in chunks:
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if len(chunk) >= _CHUNK_BYTES:
+                await asyncio.sleep(0)  # a fast reader would otherwise keep the loop to itself
 
     def _hear(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
@@ -125,5 +135,12 @@ async def _disconnect(receive: Receive) -> None:
         pass
 
 
-def _events(reply: Reply, deltas: Sequence[Delta]) -> str:
-    return "".join(map(reply.push, deltas))
+def _joined(texts: Iterable[str]) -> Iterator[bytes]:
+    chunk = ""
+    for text in texts:
+        chunk += text
+        if len(chunk) >= _CHUNK_BYTES:
+            yield chunk.encode()
+            chunk = ""
+    if chunk:
+        yield chunk.encode()

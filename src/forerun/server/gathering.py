@@ -2,13 +2,17 @@
 
 import dataclasses
 
+from forerun.logprobs import size_of
 from forerun.outputs import Delta, RequestOutput, TokenLogprobs
+from forerun.server import limits
+from forerun.server.errors import ApiError
 
 
 class Gathered:
-    def __init__(self, results_alone: bool = False) -> None:
+    def __init__(self, results_alone: bool = False, logprobs: bool = True) -> None:
         self.results: dict[int, RequestOutput] = {}
-        self._results_alone = results_alone
+        self._results_alone, self._keeps_logprobs = results_alone, logprobs
+        self._logprob_bytes = 0
         self._choices: dict[tuple[int, int], Delta] = {}
 
     def add(self, delta: Delta) -> None:
@@ -17,6 +21,8 @@ class Gathered:
             self.results[delta.prompt_index] = delta.result
         if self._results_alone:
             return
+        if delta.logprobs is not None or delta.prompt_logprobs:
+            delta = self._count_logprobs(delta)
         key = delta.prompt_index, delta.index
         if key not in self._choices:
             logprobs: list[TokenLogprobs] | None = None if delta.logprobs is None else []
@@ -34,3 +40,16 @@ class Gathered:
 
     def choices(self) -> list[Delta]:
         return [self._choices[key] for key in sorted(self._choices)]
+
+    def _count_logprobs(self, delta: Delta) -> Delta:
+        if not self._keeps_logprobs:
+            return dataclasses.replace(delta, logprobs=None, prompt_logprobs=None)
+        self._logprob_bytes += size_of(delta)
+        if self._logprob_bytes > limits.MAX_LOGPROB_BYTES:
+            self._choices.clear()
+            raise ApiError(
+                f"logprobs: the reply's have reached {limits.MAX_LOGPROB_BYTES // 10**6} MB; ask "
+                "for fewer tokens, choices or alternatives, or stream a chat or a completion",
+                "logprobs",
+            )
+        return delta

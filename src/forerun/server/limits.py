@@ -11,7 +11,9 @@ MAX_TOOLS = 512
 MAX_TOKENIZED_CHARACTERS = 2**21
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_TOP_LOGPROBS = 100
-MAX_LOGPROB_ENTRIES = 2**24  # each is an object in memory until the request ends
+MAX_LOGPROB_BYTES = 500 * 10**6  # held for one reply, until it is sent
 
 # How long a client may take over its headers, send nothing of its body, or read nothing.
 PATIENCE_SECONDS = 120.0
+# How long in all a client may keep a server that is stopping, by sending or reading slowly.
+SHUTDOWN_SECONDS = 5.0

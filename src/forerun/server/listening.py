@@ -1,18 +1,24 @@
 """The socket, and uvicorn on it."""
 
 import contextlib
+import functools
 import os
+import resource
 import socket
 from collections.abc import Generator
+from typing import Any
 
+import psutil
 import uvicorn
 from starlette.types import ASGIApp
 
 from forerun.errors import ForerunError
-from forerun.server.connection import Connection
+from forerun.server.connection import Capacity, Connection
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse a closing one.
 _KEEP_ALIVE_SECONDS = 75
+_WANTED_FILES = 2**16
+_SPARE_FILES = 64  # for sandboxes, imports and the connections that are being accepted
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,13 +38,25 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+def _room_for_connections() -> int:
+    """The usual soft limit of 1,024 files is for programs that call `select`, so it is raised."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < _WANTED_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            wanted = _WANTED_FILES if hard < 0 else min(hard, _WANTED_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    return max(soft - psutil.Process().num_fds() - _SPARE_FILES, 1)
+
+
 class Server(uvicorn.Server):
     """`run([listener])` serves until `stop` has been called and running requests have ended."""
 
     def __init__(self, app: ASGIApp) -> None:
+        connection: Any = functools.partial(Connection, Capacity(_room_for_connections()))
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -2,34 +2,38 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
-from forerun.outputs import Logprob, TokenLogprobs
-from forerun.server.wire import Json
+from forerun.logprobs import Entry, packed
+from forerun.outputs import TokenLogprobs
+from forerun.server.wire import Json, Lazy
 from forerun.text import Tokenizer
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def entry(tokenizer: Tokenizer, token: int, scores: TokenLogprobs, top: int) -> Json:
-    """One position, for chat and the Responses API."""
-    likeliest = [_described(tokenizer, *each) for each in _by_rank(scores)[:top]]
-    return _described(tokenizer, token, scores[token]) | {"top_logprobs": likeliest}
+def entries(tokenizer: Tokenizer, positions: Sequence[TokenLogprobs], top: int) -> Lazy:
+    """For chat and the Responses API."""
+
+    def entry(scores: TokenLogprobs) -> Json:
+        likeliest = [_described(tokenizer, each) for each in _by_rank(scores)[:top]]
+        return _described(tokenizer, _own(scores)) | {"top_logprobs": likeliest}
+
+    return Lazy(entry, positions)
 
 
 def columns(
     tokenizer: Tokenizer,
     tokens: Sequence[int],
-    scores: Sequence[TokenLogprobs | None],
+    positions: Sequence[TokenLogprobs | None],
     offsets: Sequence[int],
 ) -> Json:
-    """A run of positions, for completions. A prompt's first token has no scores."""
+    """For completions. A prompt's first token has no scores."""
     return {
-        "tokens": [label(tokenizer, token) for token in tokens],
-        "token_logprobs": [
-            _finite(own[token]) if own else None for token, own in zip(tokens, scores, strict=True)
-        ],
-        "top_logprobs": [_by_label(tokenizer, own) if own else None for own in scores],
-        "text_offset": offsets,
+        "tokens": Lazy(lambda token: label(tokenizer, token), tokens),
+        "token_logprobs": Lazy(lambda scores: scores and _finite(_own(scores)[1]), positions),
+        "top_logprobs": Lazy(lambda scores: scores and _by_label(tokenizer, scores), positions),
+        "text_offset": Lazy(int, offsets),
     }
 
 
@@ -53,22 +57,26 @@ def spell_out(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     return [utf8.decode(each, at == len(tokens)) for at, each in enumerate(spellings, 1)]
 
 
-def _described(tokenizer: Tokenizer, token: int, score: Logprob) -> Json:
-    spelling = tokenizer.spelling(token)
+def _described(tokenizer: Tokenizer, entry: Entry) -> Json:
+    spelling = tokenizer.spelling(entry[0])
     text = spelling.decode(errors="backslashreplace")
-    return {"token": text, "logprob": _finite(score), "bytes": list(spelling)}
+    return {"token": text, "logprob": _finite(entry[1]), "bytes": list(spelling)}
 
 
 def _by_label(tokenizer: Tokenizer, scores: TokenLogprobs) -> dict[str, float]:
     labelled: dict[str, float] = {}
-    for token, score in _by_rank(scores):  # of two tokens that read alike, the likelier stays
-        labelled.setdefault(label(tokenizer, token), _finite(score))
+    for token, logprob, _ in _by_rank(scores):  # of two tokens that read alike, the likelier stays
+        labelled.setdefault(label(tokenizer, token), _finite(logprob))
     return labelled
 
 
-def _by_rank(scores: TokenLogprobs) -> list[tuple[int, Logprob]]:
-    return sorted(scores.items(), key=lambda each: each[1].rank)
+def _own(scores: TokenLogprobs) -> Entry:
+    return next(packed(scores).entries())
 
 
-def _finite(score: Logprob) -> float:
-    return score.logprob if score.logprob > _IMPOSSIBLE else _IMPOSSIBLE
+def _by_rank(scores: TokenLogprobs) -> list[Entry]:
+    return sorted(packed(scores).entries(), key=itemgetter(2))
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE

@@ -2,54 +2,46 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from forerun.engine.request import Request
 from forerun.errors import ForerunError, OptionError
 from forerun.outputs import Delta
-from forerun.server import limits
 from forerun.server.errors import ApiError, translate
 from forerun.server.options import ChoiceOptions, Options, error_about
 from forerun.server.usage import Usage
-from forerun.server.wire import Json, encode, new_id
+from forerun.server.wire import Json, encode, new_id, pieces
 
 
 class Reply(ABC):
     """A whole reply is a stream in which each choice came as one delta, so the two agree."""
 
-    # Whether a delta can take so long to word that the event loop must not wait for it.
-    is_slow = False
+    repeats_itself = False  # as a stream ends, so that it must hold all that it has sent
 
     def __init__(self, id_prefix: str, options: Options, requests: Sequence[Request]) -> None:
         self.id = new_id(id_prefix)
         self.is_streamed = bool(options.stream)
         self.requests = requests
         self._grammar_field = options.field_of("structured_outputs")
-        if sum(map(_most_logprobs, requests)) > limits.MAX_LOGPROB_ENTRIES:
-            raise ApiError(
-                f"logprobs: the reply could hold more than {limits.MAX_LOGPROB_ENTRIES} of them; "
-                "ask for fewer tokens, choices or alternatives",
-                "logprobs",
-            )
 
-    def explain(self, error: ForerunError) -> ApiError:
+    def explain(self, error: ForerunError | ApiError) -> ApiError:
         """For a failure in mid-reply, which is the request's fault if its grammar caused it."""
         if isinstance(error, OptionError):
             return error_about(self._grammar_field, error)
         return translate(error)
 
-    def begin(self) -> str:
-        """The server-sent events that precede any token. The next three give the others."""
-        return ""
+    def begin(self) -> Iterable[str]:
+        """In pieces, the server-sent events before any token. The next three give the others."""
+        return ()
 
     @abstractmethod
-    def push(self, delta: Delta) -> str: ...
+    def push(self, delta: Delta) -> Iterable[str]: ...
 
     @abstractmethod
-    def end(self, usage: Usage) -> str: ...
+    def end(self, usage: Usage) -> Iterable[str]: ...
 
     @abstractmethod
-    def fail(self, error: ApiError) -> str: ...
+    def fail(self, error: ApiError) -> Iterable[str]: ...
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
@@ -80,15 +72,19 @@ class ChoicesReply(Reply):
         repeated = self._envelope | ({"usage": None} if self._shows_usage else {})
         self._chunk_start = f'data: {encode(repeated)[:-1]},"choices":['
 
-    def end(self, usage: Usage) -> str:
-        last = self._body([], usage)
-        return (event(last) if self._shows_usage else "") + "data: [DONE]\n\n"
+    def end(self, usage: Usage) -> Iterator[str]:
+        if self._shows_usage:
+            yield from event(self._body([], usage))
+        yield "data: [DONE]\n\n"
 
-    def fail(self, error: ApiError) -> str:
-        return event(error.body()) + "data: [DONE]\n\n"
+    def fail(self, error: ApiError) -> Iterator[str]:
+        yield from event(error.body())
+        yield "data: [DONE]\n\n"
 
-    def _chunk(self, choice: Json) -> str:
-        return f"{self._chunk_start}{encode(choice)}]}}\n\n"
+    def _chunk(self, choice: Json) -> Iterator[str]:
+        yield self._chunk_start
+        yield from pieces(choice)
+        yield "]}\n\n"
 
     def _body(self, choices: list[Json], usage: Usage) -> Json:
         counts = usage.for_choices(self._reasoning_tokens())
@@ -98,13 +94,7 @@ class ChoicesReply(Reply):
         return 0
 
 
-def event(data: Json) -> str:
-    return f"data: {encode(data)}\n\n"
-
-
-def _most_logprobs(request: Request) -> int:
-    params = request.params
-    if params.logprobs is None:
-        return 0
-    echoed = 0 if params.prompt_logprobs is None else len(request.prompt_ids)
-    return params.n * (echoed + (params.max_tokens or 0)) * (params.logprobs + 1)
+def event(data: Json) -> Iterator[str]:
+    yield "data: "
+    yield from pieces(data)
+    yield "\n\n"

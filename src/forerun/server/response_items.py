@@ -1,8 +1,10 @@
 """The items of a response's output, each with the events that open, extend and close it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
-from forerun.server.wire import Json, new_id
+from forerun.outputs import TokenLogprobs
+from forerun.server.wire import Json, Lazy, new_id
 
 
 class OutputItem(ABC):
@@ -23,7 +25,7 @@ class OutputItem(ABC):
         return [self._about_item("added")]
 
     @abstractmethod
-    def extend(self, text: str, logprobs: list[Json]) -> Json: ...
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> Json: ...
 
     def close(self, status: str) -> list[Json]:
         self.status = status
@@ -54,7 +56,7 @@ class Call(OutputItem):
             "arguments": self.text,
         }
 
-    def extend(self, text: str, logprobs: list[Json]) -> Json:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> Json:
         self._pieces.append(text)
         return self._event("function_call_arguments.delta", delta=text)
 
@@ -93,7 +95,7 @@ class Thought(_Prose):
     def as_json(self) -> Json:
         return {"type": "reasoning", "summary": [], **self._shared_fields()}
 
-    def extend(self, text: str, logprobs: list[Json]) -> Json:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> Json:
         self._pieces.append(text)
         return self._event("reasoning_text.delta", content_index=0, delta=text)
 
@@ -105,22 +107,24 @@ class Thought(_Prose):
 
 
 class Answer(_Prose):
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, entries: Callable[[list[TokenLogprobs]], Lazy]) -> None:
         super().__init__("msg_", index)
-        self._logprobs: list[Json] = []
+        self._entries = entries
+        self._logprobs: list[TokenLogprobs] = []
 
     def as_json(self) -> Json:
         return {"type": "message", "role": "assistant", **self._shared_fields()}
 
-    def extend(self, text: str, logprobs: list[Json]) -> Json:
+    def extend(self, text: str, logprobs: list[TokenLogprobs]) -> Json:
         self._pieces.append(text)
         self._logprobs += logprobs
-        return self._event("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
+        scored: Lazy | tuple[()] = self._entries(logprobs) if logprobs else ()
+        return self._event("output_text.delta", content_index=0, delta=text, logprobs=scored)
 
     def _part(self) -> Json:
-        scored = list(self._logprobs)
+        scored = self._entries(list(self._logprobs))
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": scored}
 
     def _text_done(self) -> Json:
-        scored = self._logprobs
+        scored = self._entries(self._logprobs)
         return self._event("output_text.done", content_index=0, text=self.text, logprobs=scored)

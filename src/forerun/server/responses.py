@@ -1,12 +1,13 @@
 """`/v1/responses`, which keeps nothing between requests."""
 
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from forerun.engine.request import Intake, Request
-from forerun.outputs import Delta
+from forerun.outputs import Delta, TokenLogprobs
 from forerun.server import logprobs
 from forerun.server.conversation import TurnReader
 from forerun.server.errors import ApiError
@@ -34,7 +35,7 @@ _REPEATED: Json = {
 
 class _Scored(NamedTuple):
     text: str  # that the token released
-    entry: Json
+    scores: TokenLogprobs
 
 
 def prepare(body: ResponseRequest, intake: Intake, model: str) -> Reply:
@@ -50,6 +51,8 @@ def prepare(body: ResponseRequest, intake: Intake, model: str) -> Reply:
 
 
 class ResponseReply(Reply):
+    repeats_itself = True
+
     def __init__(
         self,
         body: ResponseRequest,
@@ -59,8 +62,8 @@ class ResponseReply(Reply):
         model: str,
     ) -> None:
         super().__init__("resp_", body, [request])
-        self._tokenizer = tokenizer
-        self._top = request.params.logprobs or 0
+        top = request.params.logprobs or 0
+        self._entries = functools.partial(logprobs.entries, tokenizer, top=top)
         self._reader = TurnReader(plan)
         self._items: list[OutputItem] = []
         self._unsent: list[_Scored] = []  # tokens whose text is still held back
@@ -80,16 +83,16 @@ class ResponseReply(Reply):
             **body.model_dump(include=set(_REPEATED), exclude_none=True, by_alias=True),
         }
 
-    def begin(self) -> str:
-        return self._announce("created") + self._announce("in_progress")
+    def begin(self) -> Iterable[str]:
+        return itertools.chain(self._announce("created"), self._announce("in_progress"))
 
-    def push(self, delta: Delta) -> str:
+    def push(self, delta: Delta) -> Iterator[str]:
         return self._frame(self._events(delta))
 
-    def end(self, usage: Usage) -> str:
+    def end(self, usage: Usage) -> Iterator[str]:
         return self._announce(self._status, usage)
 
-    def fail(self, error: ApiError) -> str:
+    def fail(self, error: ApiError) -> Iterator[str]:
         self._status = "failed"
         response = self._response() | {"error": {"code": "server_error", "message": error.message}}
         return self._frame([{"type": "response.failed", "response": response}])
@@ -100,11 +103,9 @@ class ResponseReply(Reply):
         return self._response(usage)
 
     def _events(self, delta: Delta) -> Iterator[Json]:
-        read = zip(self._reader.read(delta), delta.token_texts, strict=True)
-        for (token, scores, events), text in read:
-            if scores:
-                entry = logprobs.entry(self._tokenizer, token, scores, self._top)
-                self._unsent.append(_Scored(text, entry))
+        for at, events in enumerate(self._reader.read(delta)):
+            if delta.logprobs:
+                self._unsent.append(_Scored(delta.token_texts[at], delta.logprobs[at]))
             for each in events:
                 yield from self._add(each)
         if delta.finish_reason:
@@ -121,10 +122,10 @@ class ResponseReply(Reply):
             return
         if isinstance(news, Content) and not isinstance(last, Answer):
             scored = _without_markup(scored, news.text)
-            yield from self._open(Answer(index))
+            yield from self._open(Answer(index, self._entries))
         elif isinstance(news, Reasoning) and not isinstance(last, Thought):
             yield from self._open(Thought(index))
-        yield self._items[-1].extend(news.text, [each.entry for each in scored])
+        yield self._items[-1].extend(news.text, [each.scores for each in scored])
 
     def _open(self, item: OutputItem) -> list[Json]:
         closing = self._items[-1].close("completed") if self._items else []
@@ -141,14 +142,13 @@ class ResponseReply(Reply):
             "usage": usage.for_response(self._reader.reasoning_tokens) if usage else None,
         }
 
-    def _announce(self, stage: str, usage: Usage | None = None) -> str:
+    def _announce(self, stage: str, usage: Usage | None = None) -> Iterator[str]:
         return self._frame([{"type": f"response.{stage}", "response": self._response(usage)}])
 
-    def _frame(self, events: Iterable[Json]) -> str:
-        return "".join(
-            f"event: {each['type']}\n{event(each | {'sequence_number': next(self._numbers)})}"
-            for each in events
-        )
+    def _frame(self, events: Iterable[Json]) -> Iterator[str]:
+        for each in events:
+            yield f"event: {each['type']}\n"
+            yield from event(each | {"sequence_number": next(self._numbers)})
 
 
 def _without_markup(scored: list[_Scored], opening: str) -> list[_Scored]:

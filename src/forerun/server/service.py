@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from forerun.engine.engine import Engine, Failure
+from forerun.engine.recovery import blame
 from forerun.engine.request import Request
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, describe
 from forerun.outputs import Delta
 from forerun.server.pacing import Pacer
 from forerun.server.streams import Dispatcher, Gauges, Stream
@@ -23,6 +24,7 @@ class Service(Dispatcher):
     def __init__(self, engine: Engine, max_queued: int) -> None:
         super().__init__(engine.scheduler.max_sequences + max_queued)
         self.engine = engine
+        self.error: ForerunError | None = None  # that stopped the engine
         self._steps = self._generated = 0
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -45,7 +47,7 @@ class Service(Dispatcher):
         return super().submit(requests)
 
     def add(self, id: int, request: Request) -> None:
-        self._commands.put(functools.partial(self.engine.add, id, request))
+        self._commands.put(functools.partial(self._add, id, request))
 
     def abort(self, ids: range) -> None:
         self._command(self.engine.abort, ids)
@@ -67,21 +69,29 @@ class Service(Dispatcher):
         for id in ids:
             self._commands.put(functools.partial(method, id))
 
+    def _add(self, id: int, request: Request) -> None:
+        try:
+            self.engine.add(id, request)
+        except Exception as error:
+            self._call_on_loop(functools.partial(self.deliver, [Failure(id, blame(error))]))
+
     def _fail_all(self) -> None:
         self.deliver([Failure(id, _stopped()) for id in self._streams])
 
     def _work(self) -> None:
         try:
             self._run_steps()
-        except Exception:
+        except BaseException as error:
             _log.exception("the engine stopped")
+            self.error = ForerunError(f"the engine stopped: {describe(error)}")
         self._has_stopped = True
         self._call_on_loop(self._fail_all)
+        self.on_stop()
 
     def _run_steps(self) -> None:
         engine, scheduler, pacer = self.engine, self.engine.scheduler, Pacer()
         for self._steps in itertools.count():
-            while not (self._commands.empty() and (scheduler.running or scheduler.waiting)):
+            while not (self._commands.empty() and engine.has_work):
                 if (command := self._commands.get()) is None:
                     return
                 command()

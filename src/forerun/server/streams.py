@@ -2,15 +2,19 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from forerun.engine.engine import Failure
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
+from forerun.logprobs import size_of
 from forerun.outputs import Delta
 
-MOST_UNREAD = 512  # deltas of one stream, beyond which its requests are paused
+# A stream is paused when its reader is this far behind: in deltas, or in steps if that is more.
+MOST_UNREAD = 512
+_MAX_UNREAD_STEPS = 8
+_DELTA_BYTES = 8192  # of logprobs, which count as one more delta
 
 
 class QueueFull(Exception):
@@ -39,6 +43,8 @@ class Stream:
         self._unread: list[Delta] = []
         self._error: ForerunError | None = None
         self._arrived = asyncio.Event()
+        self._is_awaited = False
+        self._backlog = 0
         self._paused = False
 
     def __enter__(self) -> Self:
@@ -58,11 +64,13 @@ class Stream:
             if not self._unfinished:
                 raise StopAsyncIteration
             self._arrived.clear()
+            self._is_awaited = True
             await self._arrived.wait()
+            self._is_awaited = False
         if self._paused:
             self._paused = False
             self._dispatcher.resume(self.ids)
-        deltas, self._unread = self._unread, []
+        deltas, self._unread, self._backlog = self._unread, [], 0
         return deltas
 
     def close(self) -> None:
@@ -81,16 +89,22 @@ class Stream:
             object.__setattr__(event, "prompt_index", event.prompt_index - self.ids.start)
             self._unread.append(event)
             self._unfinished -= event.result is not None
-            if len(self._unread) > MOST_UNREAD and not self._paused:
-                self._paused = True
-                self._dispatcher.pause(self.ids)
+            if not (self._is_awaited or self._paused):  # the reader is busy with earlier deltas
+                self._fall_behind(event)
         self._arrived.set()
+
+    def _fall_behind(self, delta: Delta) -> None:
+        self._backlog += 1 + size_of(delta) // _DELTA_BYTES
+        if self._backlog > max(MOST_UNREAD, _MAX_UNREAD_STEPS * self.choices):
+            self._paused = True
+            self._dispatcher.pause(self.ids)
 
 
 class Dispatcher(ABC):
     """Each choice takes one of `capacity` places until its stream closes."""
 
     def __init__(self, capacity: int) -> None:
+        self.on_stop: Callable[[], None] = lambda: None  # for when it can never work again
         self._capacity = capacity
         self._streams: dict[int, Stream] = {}
         self._open_choices = 0

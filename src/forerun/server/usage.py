@@ -25,9 +25,9 @@ class Usage:
             usage.cached += results[index].metrics.cached_tokens
             for output in results[index].outputs:
                 usage.completion += len(output.token_ids)
-                if request.prediction_ids:
+                if request.compiled and request.compiled.prediction:
                     accepted, rejected = count_foreseen(
-                        request.prediction_ids, request.prompt_ids, output.token_ids
+                        request.compiled.prediction, request.prompt_ids, output.token_ids
                     )
                     usage.accepted_prediction += accepted
                     usage.rejected_prediction += rejected

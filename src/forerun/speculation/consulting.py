@@ -87,7 +87,6 @@ class Consultant:
 
     def end_step(self, seconds: float) -> None:
         self._retry_seconds += _RETRY_SHARE * seconds
-        self.reading_seconds = 0.0
 
     def _worthwhile(self, trees: Sequence[Tree], plan: Plan, prices: Prices) -> dict[Reply, Tree]:
         """The replies that should repay the model's passes, and its reading of what it missed."""

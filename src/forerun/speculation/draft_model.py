@@ -61,8 +61,10 @@ class ModelDrafter(StepwiseDrafter):
 
     def forget(self, reply: Reply) -> None:
         if reply in self._progress:
-            self.runner.pool.release(self._settled(reply).table)
-            del self._progress[reply]
+            try:
+                self._settled(reply)  # for the next turn's prefix hit
+            finally:
+                self.runner.pool.release(self._progress.pop(reply).table)
 
     def audit(self) -> None:
         self.runner.pool.audit(progress.table for progress in self._progress.values())

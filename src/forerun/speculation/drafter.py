@@ -1,13 +1,16 @@
 """What a drafter provides, and what it may see."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from forerun.backends.contract import Logits
 from forerun.config import SamplingParams
 from forerun.pages import PageTable
+from forerun.sampling.constraint import Lookahead
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.verify import Draft
+from forerun.speculation.index import NgramIndex, NgramTable
 
 # A token, and the drafter's own estimate of the chance that it comes next.
 Guess = tuple[int, float]
@@ -15,17 +18,25 @@ Guess = tuple[int, float]
 Path = tuple[int, ...]
 
 
-class Reply(Protocol):
-    """A sequence that is being decoded. It hashes by identity, and `tokens` only grows."""
+@dataclass(eq=False, slots=True)
+class Reply:
+    """The drafters' own copy of a sequence, through which nothing reaches the request. It hashes by
+    identity, and `tokens` only grows."""
 
     tokens: list[int]  # the prompt, then the reply so far
     prompt_length: int
     length_limit: int
-    prediction: tuple[int, ...]
     params: SamplingParams
-    sampler: Sampler
     seed: int
-    table: PageTable  # in the target's cache
+    sampler: Sampler
+    grammar: Lookahead | None
+    ngrams: NgramIndex
+    prediction: NgramTable | None
+    copy_table: Callable[[], PageTable]  # of its pages in the target's cache
+
+
+class DrafterError(Exception):
+    """Raised from what a drafter raised, with the drafter's name."""
 
 
 class Cursor(Protocol):
@@ -51,6 +62,7 @@ class Drafter:
     """A drafter that looks its guesses up, so that one more costs next to nothing."""
 
     name: str
+    ngram_sizes: Sequence[int] = ()  # that it looks up in `Reply.ngrams`
 
     def cursor(self, reply: Reply) -> Cursor | None:
         """The view from the reply's end, valid until the reply grows."""

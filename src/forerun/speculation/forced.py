@@ -1,6 +1,6 @@
 """Tokens that a reply's grammar forces: drafts that cannot be wrong."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from forerun.sampling.verify import Draft
@@ -22,14 +22,14 @@ class GrammarDrafter(Drafter):
     name = "grammar"
 
     def cursor(self, reply: Reply) -> _Place | None:
-        return _Place(reply, ()) if reply.sampler.constraint else None
+        return _Place(reply, ()) if reply.grammar else None
 
 
-def forced_drafts(replies: Sequence[Reply], spare_rows: int, ceiling: int) -> dict[Reply, Draft]:
+def forced_drafts(replies: Iterable[Reply], spare_rows: int, ceiling: int) -> dict[Reply, Draft]:
     """For a step that has no other drafts. These always pay: each row saves a step's row."""
     drafts = {}
     for reply in replies:
-        if reply.sampler.constraint:
+        if reply.grammar:
             most = min(spare_rows, ceiling, reply.length_limit - len(reply.tokens) - 1)
             chain = _forced(reply, ())[:most]
             names = ["", *[GrammarDrafter.name] * len(chain)]
@@ -39,5 +39,4 @@ def forced_drafts(replies: Sequence[Reply], spare_rows: int, ceiling: int) -> di
 
 
 def _forced(reply: Reply, path: Path) -> list[int]:
-    constraint = reply.sampler.constraint
-    return constraint.forced(reply.tokens, path) if constraint else []
+    return reply.grammar.forced(reply.tokens, path) if reply.grammar else []

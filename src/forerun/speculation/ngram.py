@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from forerun.speculation.drafter import Drafter, Guess, Path, Reply
+from forerun.speculation.index import NgramIndex
 from forerun.speculation.matches import match_length
 
 _DEFAULT_SIZES = (1, 4)
@@ -28,28 +29,19 @@ class _Match(NamedTuple):
         return _Match(*self[:3], self.followed + 1) if token == self.token else None
 
 
-class _Index:
-    """Where each n-gram of one sequence was last continued. A new token costs one entry a size."""
+class _Lookup:
+    """One sequence's matches."""
 
-    def __init__(self, sizes: range) -> None:
-        self._sizes = sizes
-        self._continued_at: dict[tuple[int, ...], int] = {}
-        self._indexed = 0
+    def __init__(self, sizes: range, ngrams: NgramIndex) -> None:
+        self._sizes, self._ngrams = sizes, ngrams
         self._distance = 0  # back to the last match
 
     def match(self, tokens: list[int]) -> _Match | None:
         end = len(tokens)
-        for size in self._sizes:
-            for place in range(max(self._indexed, size), end):
-                self._continued_at[tuple(tokens[place - size : place])] = place
-        self._indexed = end
-
         # The last match may have lived on, and be longer than the most recent occurrence.
         starts = [end - self._distance] if self._distance else []
-        for size in reversed(self._sizes):
-            if start := self._continued_at.get(tuple(tokens[-size:])):
-                starts.append(start)
-                break
+        if latest := self.match_after(tokens, ()):
+            starts.append(latest.start)
         length, start = max(
             ((match_length(tokens, at, tokens, _LONGEST_COUNTED), at) for at in starts),
             default=(0, 0),
@@ -62,7 +54,7 @@ class _Index:
     def match_after(self, tokens: list[int], path: Path) -> _Match | None:
         tail = (*tokens[-self._sizes.stop :], *path)
         for size in reversed(self._sizes):
-            if start := self._continued_at.get(tail[-size:]):
+            if size <= len(tail) and (start := next(self._ngrams.places(tail[-size:]), 0)):
                 return _Match(tokens, start, size)
         return None
 
@@ -70,7 +62,7 @@ class _Index:
 class _Extension(NamedTuple):
     """Looks the text up afresh where another drafter's token has left its match."""
 
-    lookup: _Index
+    lookup: _Lookup
     tokens: list[int]
     path: Path
     match: _Match | None
@@ -94,15 +86,15 @@ class NgramDrafter(Drafter):
     ) -> None:
         self._extends = extends
         shortest = shortest or _DEFAULT_SIZES[0]
-        self._sizes = range(shortest, (longest or max(shortest, _DEFAULT_SIZES[1])) + 1)
-        self._indexes: dict[Reply, _Index] = {}
+        self.ngram_sizes: range = range(shortest, (longest or max(shortest, _DEFAULT_SIZES[1])) + 1)
+        self._lookups: dict[Reply, _Lookup] = {}
 
     def cursor(self, reply: Reply) -> _Match | _Extension | None:
-        if reply not in self._indexes:
-            self._indexes[reply] = _Index(self._sizes)
-        index = self._indexes[reply]
-        match = index.match(reply.tokens)
-        return _Extension(index, reply.tokens, (), match) if self._extends else match
+        if reply not in self._lookups:
+            self._lookups[reply] = _Lookup(self.ngram_sizes, reply.ngrams)
+        lookup = self._lookups[reply]
+        match = lookup.match(reply.tokens)
+        return _Extension(lookup, reply.tokens, (), match) if self._extends else match
 
     def forget(self, reply: Reply) -> None:
-        self._indexes.pop(reply, None)
+        self._lookups.pop(reply, None)

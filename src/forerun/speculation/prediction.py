@@ -1,10 +1,10 @@
 """Drafts from text that the user expects, finding the place again after each difference."""
 
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 
 from forerun.speculation.drafter import Drafter, Reply
+from forerun.speculation.index import NgramTable
 from forerun.speculation.matches import Match, Matches, match_length
 
 _SIZES = (1, 2, 4)  # of the n-grams that are indexed
@@ -12,22 +12,23 @@ _AHEAD, _BEHIND = 4, 2  # occurrences of each that are tried, from where the pla
 _SURE_LENGTH = 3  # a match this long moves the place
 _LONGEST_COUNTED = 24
 _TRUST_IN_INSERTION = 0.8
-_MOST_INDEXED = 2**16  # tokens, since indexing them holds up a step
+
+
+def index_prediction(tokens: Sequence[int]) -> NgramTable:
+    table = NgramTable(tokens)
+    table.build(_SIZES)
+    return table
 
 
 class _Alignment:
-    def __init__(self, text: Sequence[int]) -> None:
-        self._text = text
-        self._places: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for size in _SIZES:
-            for place in range(size, len(text)):
-                self._places[tuple(text[place - size : place])].append(place)
+    def __init__(self, prediction: NgramTable) -> None:
+        self._prediction = prediction
         self._place = 0  # where the reply last was in the text
         self._run = _SURE_LENGTH  # tokens that have agreed since; 0 when the place is lost
         self._seen = 0
 
     def matches(self, tokens: Sequence[int], prompt_length: int) -> list[Match]:
-        text = self._text
+        text = self._prediction.tokens
         for token in tokens[max(self._seen, prompt_length) :]:
             if self._run and self._place < len(text) and text[self._place] == token:
                 self._place, self._run = self._place + 1, self._run + 1
@@ -40,9 +41,9 @@ class _Alignment:
         # The reply may have inserted tokens, replaced some, or skipped ahead.
         places: set[int] = set()
         for size in _SIZES:
-            known = self._places.get(tuple(tokens[-size:]), [])
-            nearest = bisect_left(known, self._place)
-            places.update(known[max(nearest - _BEHIND, 0) : nearest + _AHEAD])
+            if len(ngram := tokens[-size:]) == size:
+                places.update(islice(self._prediction.before(ngram, self._place), _BEHIND))
+                places.update(islice(self._prediction.onwards(ngram, self._place), _AHEAD))
         matches = [
             Match(
                 text,
@@ -76,7 +77,7 @@ class PredictionDrafter(Drafter):
         if not reply.prediction:
             return None
         if reply not in self._alignments:
-            self._alignments[reply] = _Alignment(reply.prediction[:_MOST_INDEXED])
+            self._alignments[reply] = _Alignment(reply.prediction)
         return Matches(self._alignments[reply].matches(reply.tokens, reply.prompt_length))
 
     def forget(self, reply: Reply) -> None:
@@ -84,17 +85,17 @@ class PredictionDrafter(Drafter):
 
 
 def count_foreseen(
-    prediction: Sequence[int], prompt: Sequence[int], output: Sequence[int]
+    prediction: NgramTable, prompt: Sequence[int], output: Sequence[int]
 ) -> tuple[int, int]:
     """How many of the output's tokens the prediction foresaw, and how many of its own went unused.
 
     This replays the drafter's first guesses, so neither timing nor another drafter changes it.
     """
-    alignment, tokens = _Alignment(prediction[:_MOST_INDEXED]), list(prompt)
+    alignment, tokens = _Alignment(prediction), list(prompt)
     foreseen = 0
     for token in output:
         guesses = Matches(alignment.matches(tokens, len(prompt))).guesses()
         foreseen += bool(guesses) and guesses[0][0] == token
         tokens.append(token)
-    foreseen = min(foreseen, len(prediction))  # a reply that repeats itself reuses a passage
-    return foreseen, len(prediction) - foreseen
+    unused = max(len(prediction.tokens) - foreseen, 0)  # a reply may reuse a passage
+    return len(prediction.tokens) - unused, unused

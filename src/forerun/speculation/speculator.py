@@ -1,17 +1,21 @@
 """Speculation as the engine sees it: ask for drafts, and say what came of them."""
 
+import contextlib
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from forerun.backends.contract import Logits
-from forerun.config import SpeculativeConfig
+from forerun.config import SamplingParams, SpeculativeConfig
+from forerun.errors import describe
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
 from forerun.speculation.chains import plan_chains
 from forerun.speculation.consulting import Consultant
 from forerun.speculation.cost import CostCurve, Load
-from forerun.speculation.drafter import Checked, Drafter, Reply
+from forerun.speculation.drafter import Checked, Drafter, DrafterError, Reply
 from forerun.speculation.forced import forced_drafts
 from forerun.speculation.ledger import Ledger
 from forerun.speculation.planner import Prices, plan_by_price
@@ -21,9 +25,34 @@ from forerun.speculation.tree import Node, Tree
 
 _DEFAULT_CEILING = 31
 
+_log = logging.getLogger("forerun.speculation")
+
+
+class Source(Protocol):
+    """A sequence in the engine. It hashes by identity, and drafters see only its `view`."""
+
+    tokens: list[int]
+    length_limit: int
+    params: SamplingParams
+
+    @property
+    def takes_drafts(self) -> bool: ...
+
+    def view(self) -> Reply: ...
+
+
+class Verified(NamedTuple):
+    """As `Checked`, with the sequence itself."""
+
+    source: Source
+    draft: Draft
+    first_row: int
+    drawn: tuple[int, ...]
+
 
 class Speculator:
-    """Timing may steer every choice here, because the output cannot depend on a draft."""
+    """Timing may steer every choice here, because the output cannot depend on a draft. For the
+    same reason nothing here can fail a request: what raises is switched off."""
 
     def __init__(
         self,
@@ -46,43 +75,120 @@ class Speculator:
         self._ledger = Ledger()
         # Sampling keeps fewer guesses than greedy decoding, so each is calibrated apart.
         self._acceptance: dict[bool, Acceptance] = defaultdict(Acceptance)
-        self._trees: dict[Reply, Tree] = {}
+        self._replies: dict[Source, Reply] = {}
+        self._trees: dict[Source, Tree] = {}
         self._plain_load = Load(0, 0, 0)
         self._proposing_seconds = 0.0
 
-    def propose(self, replies: Sequence[Reply], load: Load, spare_rows: int) -> dict[Reply, Draft]:
-        """Drafts for the decoding replies of a step that carries `load` without them."""
+    def propose(
+        self, sources: Sequence[Source], load: Load, spare_rows: int
+    ) -> dict[Source, Draft]:
+        """Drafts for the decoding sequences of a step that carries `load` without them."""
         self._trees, self._plain_load, self._proposing_seconds = {}, load, 0.0
-        willing = [reply for reply in replies if reply.params.speculate]
-        if not ((self.drafters or self.model) and willing and spare_rows):
+        if self._consultant:
+            self._consultant.reading_seconds = 0.0
+        if not ((self.drafters or self.model) and spare_rows):
             return {}
-        if not self._ledger.is_open:
-            return forced_drafts(willing, spare_rows, self._ceiling)
-        start = self.clock()
-        self._trees = {reply: self._plant(reply) for reply in willing}
-        trees = list(self._trees.values())
-        most_rows = min(spare_rows, self._ceiling * len(trees))
-        if self.config.adaptive:
-            chosen = self._plan(trees, replies, load, most_rows)
-        else:
-            chosen = plan_chains(trees, most_rows, self.model, self._most_passes)
-        drafts = {tree.reply: tree.draft(nodes) for tree, nodes in chosen.items() if nodes}
-        self._proposing_seconds = self.clock() - start
-        return drafts
+        model = self.model
+        try:
+            drafts = self._propose(sources, load, spare_rows)
+        except Exception as error:
+            self._blame(error)
+            return {}
+        finally:
+            if model:
+                model.end_proposal()
+        return {
+            source: draft._replace(tokens=(source.tokens[-1], *draft.tokens[1:]))
+            for source, draft in drafts.items()
+        }
 
     def observe(
-        self, checked: Sequence[Checked], logits: Logits, load: Load, seconds: float
+        self, verified: Sequence[Verified], logits: Logits, load: Load, seconds: float
     ) -> None:
         """Hears what came of each decode, and what the whole step carried and took."""
         if not (self.drafters or self.model):
             return
-        if not self._trees and load.rows == len(checked):
+        if not self._trees and load.rows == len(verified):
             self._ledger.rest()  # and does no other work, so that a pause costs nothing
             return
+        try:
+            self._observe(verified, logits, load, seconds)
+        except Exception as error:
+            self._blame(error)
+
+    def forget(self, source: Source) -> None:
+        self._trees.pop(source, None)
+        if source.params.speculate and (self.drafters or self.model):
+            reply = self.reply_of(source)
+            drafters: list[Drafter | StepwiseDrafter | None] = [*self.drafters, self.model]
+            for drafter in filter(None, drafters):
+                try:
+                    drafter.forget(reply)
+                except Exception as error:
+                    self.switch_off(drafter.name, error)
+        self._replies.pop(source, None)
+
+    def reply_of(self, source: Source) -> Reply:
+        if reply := self._replies.get(source):
+            reply.tokens += source.tokens[len(reply.tokens) :]
+            return reply
+        return self._replies.setdefault(source, source.view())
+
+    def switch_off(self, name: str, error: BaseException) -> None:
+        if not any(it and it.name == name for it in (*self.drafters, self.model)):
+            return
+        _log.warning("the %s drafter is switched off, since it raised %s", name, describe(error))
+        self._trees = {}
+        self.drafters = [drafter for drafter in self.drafters if drafter.name != name]
+        if self.model and self.model.name == name:
+            for reply in self._replies.values():
+                with contextlib.suppress(Exception):  # it gives its pages back regardless
+                    self.model.forget(reply)
+            self.model = self._consultant = None
+
+    def _blame(self, error: Exception) -> None:
+        """A lookup is named by its error. Any other is the model's, or else the planner's own."""
+        if isinstance(error, DrafterError):
+            self.switch_off(str(error), error.__cause__ or error)
+        elif self.model:
+            self.switch_off(self.model.name, error)
+        else:
+            for drafter in self.drafters:
+                self.switch_off(drafter.name, error)
+
+    def _propose(
+        self, sources: Sequence[Source], load: Load, spare_rows: int
+    ) -> dict[Source, Draft]:
+        willing = {source: self.reply_of(source) for source in sources if source.takes_drafts}
+        if not willing:
+            return {}
+        if not self._ledger.is_open:
+            forced = forced_drafts(willing.values(), spare_rows, self._ceiling)
+            return {source: forced[reply] for source, reply in willing.items() if reply in forced}
         start = self.clock()
-        for one in checked:
-            if tree := self._trees.get(one.reply):
-                self._learn(tree, one, logits)
+        self._trees = {source: self._plant(reply) for source, reply in willing.items()}
+        trees = list(self._trees.values())
+        most_rows = min(spare_rows, self._ceiling * len(trees))
+        if self.config.adaptive:
+            chosen = self._plan(trees, sources, load, most_rows)
+        else:
+            chosen = plan_chains(trees, most_rows, self.model, self._most_passes)
+        drafts = {
+            source: tree.draft(nodes)
+            for source, tree in self._trees.items()
+            if (nodes := chosen.get(tree))
+        }
+        self._proposing_seconds = self.clock() - start
+        return drafts
+
+    def _observe(
+        self, verified: Sequence[Verified], logits: Logits, load: Load, seconds: float
+    ) -> None:
+        start = self.clock()
+        for source, draft, first_row, drawn in verified:
+            if tree := self._trees.get(source):
+                self._learn(tree, Checked(tree.reply, draft, first_row, drawn), logits)
         if not self.config.adaptive:
             return
         self._costs.record(load, seconds - self._proposing_seconds, logits.experts_read)
@@ -94,27 +200,24 @@ class Speculator:
             self._ledger.rest()
             return
         spent += self._costs.seconds(load) - self._costs.seconds(self._plain_load)
-        kept = sum(len(one.drawn) - 1 for one in checked)
-        plain = _decodes([one.reply for one in checked])
+        kept = sum(len(one.drawn) - 1 for one in verified)
+        plain = _decodes([one.source for one in verified])
         saved, step = kept * self._token_seconds(plain), self._costs.seconds(plain)
-        self._ledger.record(len(checked), saved / step, spent / step)
-
-    def forget(self, reply: Reply) -> None:
-        self._trees.pop(reply, None)
-        if reply.params.speculate:
-            for drafter in self.drafters:
-                drafter.forget(reply)
-            if self.model:
-                self.model.forget(reply)
+        self._ledger.record(len(verified), saved / step, spent / step)
 
     def _plant(self, reply: Reply) -> Tree:
-        found = ((drafter.name, drafter.cursor(reply)) for drafter in self.drafters)
-        cursors = {name: cursor for name, cursor in found if cursor is not None}
+        cursors = {}
+        for drafter in self.drafters:
+            try:
+                if (cursor := drafter.cursor(reply)) is not None:
+                    cursors[drafter.name] = cursor
+            except Exception as error:
+                raise DrafterError(drafter.name) from error
         acceptance = self._acceptance[reply.sampler.filters.temperature > 0]
         return Tree(reply, cursors, acceptance, self._ceiling)
 
     def _plan(
-        self, trees: Sequence[Tree], replies: Sequence[Reply], load: Load, most_rows: int
+        self, trees: Sequence[Tree], replies: Sequence[Source], load: Load, most_rows: int
     ) -> dict[Tree, list[Node]]:
         plain = _decodes(replies)
         # Steps that all carry drafts cannot tell the drafts' cost from the rest.
@@ -144,13 +247,16 @@ class Speculator:
 
     def _learn(self, tree: Tree, checked: Checked, logits: Logits) -> None:
         for drafter in self.drafters:
-            drafter.learn(checked, logits)
+            try:
+                drafter.learn(checked, logits)
+            except Exception as error:
+                raise DrafterError(drafter.name) from error
         if self.config.adaptive:
             tree.learn(checked.drawn)
             if self._consultant:
                 self._consultant.learn(tree, checked.drawn)
 
 
-def _decodes(replies: Sequence[Reply]) -> Load:
+def _decodes(replies: Sequence[Source]) -> Load:
     """Without the prompts that share the step, which take their time either way."""
     return Load.of((1, len(reply.tokens)) for reply in replies)

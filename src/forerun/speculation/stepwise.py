@@ -64,6 +64,9 @@ class StepwiseDrafter(ABC):
     @abstractmethod
     def forget(self, reply: Reply) -> None: ...
 
+    def end_proposal(self) -> None:  # noqa: B027
+        """Comes before the target's pass, however the drafting ended."""
+
     @abstractmethod
     def audit(self) -> None:
         """Raises if it has lost a page."""

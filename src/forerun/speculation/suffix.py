@@ -5,12 +5,17 @@ token in Python, so the same trees are walked here through chains of recent occu
 """
 
 from array import array
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
+
+import numpy as np
 
 from forerun.config import SpeculativeConfig
 from forerun.speculation.drafter import Drafter, Guess, Reply
+from forerun.speculation.index import fingerprint, fingerprints
 from forerun.speculation.matches import Match, Matches, match_length
 
 _SIZES = (6, 3, 2, 1)  # of the n-grams that are indexed, in the order in which they are tried
@@ -23,36 +28,44 @@ _TRUST_IN_EARLIER = 0.6
 class _Chains:
     """For each n-gram, the places that follow it, newest first. Places count from 1."""
 
-    def __init__(self, newest: "array[int] | defaultdict[int, int]", capacity: int) -> None:
-        self._newest = newest
-        self._capacity = capacity
-        self._older = {size: array("q") for size in _SIZES}  # rings, once they are full
+    def __init__(self) -> None:
+        self._newest = np.zeros(_BUCKETS, np.int64)
+        self._older = {size: np.zeros(_MOST_REMEMBERED, np.int64) for size in _SIZES}  # rings
 
-    def add(self, tokens: Sequence[int], at: int, place: int, salt: str | None) -> None:
-        """Files `place` under the n-grams that end before `tokens[at]`. Places come in order."""
+    def add(self, tokens: Sequence[int], first_place: int, salt: str | None) -> None:
+        text = np.array(tokens, np.uint64)
         for size, older in self._older.items():
-            bucket = hash((salt, *tokens[max(at - size, 0) : at])) % _BUCKETS
-            if len(older) < self._capacity:
-                older.append(0)
-            older[(place - 1) % self._capacity] = self._newest[bucket] if at >= size else 0
-            if at >= size:
-                self._newest[bucket] = place
+            buckets = (fingerprints(text, size).astype(np.int64) + hash(salt) % _BUCKETS) % _BUCKETS
+            order = np.argsort(buckets, kind="stable")
+            buckets, places = buckets[order], order + (first_place + size)
+            before, repeats = self._newest[buckets], buckets[1:] == buckets[:-1]
+            before[1:][repeats] = places[:-1][repeats]
+            older[np.arange(first_place, first_place + size) % _MOST_REMEMBERED] = 0
+            older[places % _MOST_REMEMBERED] = before
+            np.maximum.at(self._newest, buckets, places)
 
-    def find(self, tokens: Sequence[int], salt: str | None, oldest: int) -> Iterator[int]:
-        """Places from `oldest` on that may follow the end of `tokens`: buckets can collide."""
-        found: set[int] = set()
-        for size, older in self._older.items():
-            place = self._newest[hash((salt, *tokens[-size:])) % _BUCKETS]
-            for _ in range(_MOST_MATCHES):
-                if place < oldest or len(found) == _MOST_MATCHES:
-                    break
-                if place not in found:
-                    found.add(place)
-                    yield place
-                place = older[(place - 1) % self._capacity]
+    def places(self, ngram: tuple[int, ...], salt: str | None, oldest: int) -> Iterator[int]:
+        """Those from `oldest` on that may follow it: buckets can collide."""
+        place = self._newest.item((fingerprint(ngram) + hash(salt)) % _BUCKETS)
+        while place >= oldest:
+            yield place
+            place = self._older[len(ngram)].item(place % _MOST_REMEMBERED)
 
 
-class _Earlier(NamedTuple):
+def _find(places: Callable[[tuple[int, ...]], Iterator[int]], tokens: list[int]) -> dict[int, None]:
+    """The newest places after the end of `tokens`, those of the longest n-grams first."""
+    found: dict[int, None] = {}
+    for size in _SIZES:
+        if size <= len(tokens):
+            for place in islice(places(tuple(tokens[-size:])), _MOST_MATCHES):
+                found[place] = None
+                if len(found) == _MOST_MATCHES:
+                    return found
+    return found
+
+
+@dataclass(frozen=True, slots=True)
+class _Earlier:
     first_place: int
     salt: str | None
     tokens: "array[int]"
@@ -64,16 +77,15 @@ class _Memory:
     def __init__(self, most_replies: int) -> None:
         self._most_replies = most_replies
         self._replies: deque[_Earlier] = deque()
-        self._reply_at: list[_Earlier | None] = [None] * _MOST_REMEMBERED
-        self._chains = _Chains(array("q", bytes(8 * _BUCKETS)), _MOST_REMEMBERED)
+        self._reply_at = np.full(_MOST_REMEMBERED, None)
+        self._chains = _Chains()
         self._end = 1
 
     def add(self, tokens: Sequence[int], salt: str | None) -> None:
         reply = _Earlier(self._end, salt, array("i", tokens[: _MOST_REMEMBERED // 4]))
-        for at in range(len(reply.tokens)):
-            self._chains.add(tokens, at, self._end, salt)
-            self._reply_at[self._end % _MOST_REMEMBERED] = reply
-            self._end += 1
+        self._chains.add(reply.tokens, self._end, salt)
+        self._end += len(reply.tokens)
+        self._reply_at[np.arange(reply.first_place, self._end) % _MOST_REMEMBERED] = reply
         self._replies.append(reply)
         while (
             len(self._replies) > self._most_replies
@@ -81,31 +93,14 @@ class _Memory:
         ):
             self._replies.popleft()
 
-    def matches(self, tokens: Sequence[int], salt: str | None, longest: int) -> Iterator[Match]:
+    def matches(self, tokens: list[int], salt: str | None, longest: int) -> Iterator[Match]:
         oldest = self._replies[0].first_place if self._replies else self._end
-        for place in self._chains.find(tokens, salt, oldest):
+        for place in _find(lambda ngram: self._chains.places(ngram, salt, oldest), tokens):
             reply = self._reply_at[place % _MOST_REMEMBERED]
             if reply is not None and reply.salt == salt:
                 text, at = reply.tokens, place - reply.first_place
                 length = match_length(text, at, tokens, longest)
                 yield Match(text, at, len(text), length, _TRUST_IN_EARLIER)
-
-
-class _Own:
-    """One sequence's index, brought up to date as it grows."""
-
-    def __init__(self, reply: Reply) -> None:
-        self._tokens = reply.tokens
-        self._chains = _Chains(defaultdict(int), reply.length_limit)
-        self._indexed = 1
-
-    def matches(self, longest: int) -> Iterator[Match]:
-        tokens = self._tokens
-        for place in range(self._indexed, len(tokens)):
-            self._chains.add(tokens, place, place, None)
-        self._indexed = len(tokens)
-        for place in self._chains.find(tokens, None, 1):
-            yield Match(tokens, place, len(tokens), match_length(tokens, place, tokens, longest), 1)
 
 
 class _Floored(NamedTuple):
@@ -128,6 +123,7 @@ class _Floored(NamedTuple):
 
 class SuffixDrafter(Drafter):
     name = "suffix"
+    ngram_sizes = _SIZES
 
     def __init__(self, config: SpeculativeConfig) -> None:
         self._depth = config.suffix_decoding_max_tree_depth
@@ -135,22 +131,21 @@ class SuffixDrafter(Drafter):
         self._least_share = config.suffix_decoding_min_token_prob
         most_replies = config.suffix_decoding_max_cached_requests
         self._memory = _Memory(most_replies) if most_replies else None
-        self._own: dict[Reply, _Own] = {}
 
     def cursor(self, reply: Reply) -> Matches | _Floored | None:
-        if reply not in self._own:
-            self._own[reply] = _Own(reply)
-        longest = min(self._depth, 24)
-        found = list(self._own[reply].matches(longest))
+        tokens, longest = reply.tokens, min(self._depth, 24)
+        found = [
+            Match(tokens, place, len(tokens), match_length(tokens, place, tokens, longest), 1)
+            for place in _find(reply.ngrams.places, tokens)
+        ]
         if self._memory:
-            found += self._memory.matches(reply.tokens, reply.params.cache_salt, longest)
+            found += self._memory.matches(tokens, reply.params.cache_salt, longest)
         matches = Matches([self._limited(match) for match in found if match.length])
         if not matches.matches:
             return None
         return _Floored(matches, self._least_share) if self._least_share else matches
 
     def forget(self, reply: Reply) -> None:
-        self._own.pop(reply, None)
         if self._memory and len(reply.tokens) > reply.prompt_length:
             # With the prompt's last tokens, so that a reply's opening can be matched too.
             start = max(reply.prompt_length - _SIZES[0], 0)

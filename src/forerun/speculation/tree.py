@@ -1,16 +1,16 @@
 """One tree of guesses from all drafters, grown only where someone looks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.drafter import Cursor, Guess, Path, Reply
+from forerun.speculation.drafter import Cursor, DrafterError, Guess, Path, Reply
 
 
 class Node:
     __slots__ = ("chance", "children", "cursors", "guesses", "path", "rate")
 
-    def __init__(self, path: Path, cursors: Mapping[str, Cursor]) -> None:
+    def __init__(self, path: Path, cursors: dict[str, Cursor]) -> None:
         self.path = path
         self.rate = 1.0  # the chance of being kept if its parent is
         self.chance = 1.0  # of being kept
@@ -23,7 +23,7 @@ class Tree:
     """Drafters that guess the same token share its node."""
 
     def __init__(
-        self, reply: Reply, cursors: Mapping[str, Cursor], acceptance: Acceptance, most_nodes: int
+        self, reply: Reply, cursors: dict[str, Cursor], acceptance: Acceptance, most_nodes: int
     ) -> None:
         self.reply = reply
         self.root = Node((), cursors)
@@ -38,15 +38,7 @@ class Tree:
         if node.children is None:
             if len(node.path) >= self.most_depth:
                 return ()
-            if node.path:
-                token = node.path[-1]
-                moved = ((name, cursor.after(token)) for name, cursor in node.cursors.items())
-                node.cursors = {name: cursor for name, cursor in moved if cursor is not None}
-            node.guesses |= {
-                name: own
-                for name, cursor in node.cursors.items()
-                if (own := self._allowed(node, cursor.guesses()))
-            }
+            self._look_up(node)
             node.children = self._rated_children(node)
         for child in node.children.values():
             child.chance = node.chance * child.rate
@@ -81,11 +73,20 @@ class Tree:
         for node, token in self.outcomes(drawn):
             self._acceptance.record(node.guesses, token)
 
-    def _allowed(self, node: Node, guesses: Sequence[Guess]) -> Sequence[Guess]:
-        constraint, tokens = self.reply.sampler.constraint, self.reply.tokens
-        if constraint is None:
-            return guesses
-        return [guess for guess in guesses if constraint.allows(tokens, node.path, guess[0])]
+    def _look_up(self, node: Node) -> None:
+        grammar, tokens, path = self.reply.grammar, self.reply.tokens, node.path
+        parents, node.cursors = node.cursors, {}
+        for name, parent in parents.items():
+            try:
+                if (cursor := parent.after(path[-1]) if path else parent) is None:
+                    continue
+                node.cursors[name], own = cursor, cursor.guesses()
+                if grammar:
+                    own = [guess for guess in own if grammar.allows(tokens, path, guess[0])]
+                if own:
+                    node.guesses[name] = own
+            except Exception as error:
+                raise DrafterError(name) from error
 
     def _rated_children(self, node: Node) -> dict[int, Node]:
         children = {}

@@ -1,9 +1,46 @@
 """A reply's text, released token by token."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Sequence
 
 from forerun.text.tokenizer import Tokenizer
+
+
+class StopStrings:
+    """Sorted once for all the choices of a request, so that a token costs little however many."""
+
+    def __init__(self, strings: Iterable[str] = ()) -> None:
+        self._sorted = sorted(set(strings) - {""})
+        self._firsts = {string[0] for string in self._sorted}
+        by_last: dict[str, list[str]] = {}
+        for string in self._sorted:
+            by_last.setdefault(string[-1], []).append(string)
+        self._by_last = {last: tuple(strings) for last, strings in by_last.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._sorted)
+
+    def earliest(self, text: str, old: int) -> tuple[int, str] | None:
+        """The start of the first that ends after the `old` characters. Of two that start together
+        the shorter sorts first, and it is the one that ends first."""
+        matches = [
+            (end - len(string), string)
+            for end in range(old + 1, len(text) + 1)
+            if text.endswith(candidates := self._by_last.get(text[end - 1], ()), 0, end)
+            for string in candidates
+            if text.endswith(string, 0, end)
+        ]
+        return min(matches, default=None)
+
+    def start_of_partial(self, text: str) -> int:
+        """Where the longest tail of `text` that is a proper prefix of one begins."""
+        for start, character in enumerate(text):
+            if character in self._firsts:
+                after = bisect_right(self._sorted, tail := text[start:])
+                if after < len(self._sorted) and self._sorted[after].startswith(tail):
+                    return start
+        return len(text)
 
 
 class TextStream:
@@ -17,14 +54,14 @@ class TextStream:
         self,
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
-        stop: tuple[str, ...] = (),
+        stop: StopStrings | None = None,
         markers: Collection[int] = (),
     ) -> None:
         """`markers` are special tokens to spell out."""
         self._markers = markers
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
-        self._stop = tuple(string for string in stop if string)
+        self._stop = stop
         self._started = any(map(tokenizer.piece, prompt_ids))
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -39,11 +76,13 @@ class TextStream:
         if not self._started:
             piece, self._started = self._tokenizer.opening_piece(token_id), True
         text = self._held + self._utf8.decode(piece)
+        if not self._stop:
+            return text
 
-        if may_stop and (match := self._earliest_stop(text)):
+        if may_stop and (match := self._stop.earliest(text, len(self._held))):
             start, self.stopped_by = match
             return text[:start]
-        cut = min((_start_of_partial(text, string) for string in self._stop), default=len(text))
+        cut = self._stop.start_of_partial(text)
         self._held = text[cut:]
         return text[:cut]
 
@@ -53,21 +92,3 @@ class TextStream:
             return ""
         text, self._held = self._held + self._utf8.decode(b"", final=True), ""
         return text
-
-    def _earliest_stop(self, text: str) -> tuple[int, str] | None:
-        """Of two that start together the shorter sorts first, and it is the one that ends first."""
-        matches = [
-            (text.find(string, max(len(self._held) - len(string) + 1, 0)), string)
-            for string in self._stop
-        ]
-        return min((match for match in matches if match[0] >= 0), default=None)
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that is a proper prefix of `stop` begins."""
-    start = max(len(text) - len(stop) + 1, 0)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)

@@ -1,4 +1,4 @@
-"""Structured outputs as Lark, the language that llguidance compiles."""
+"""Structured outputs as Lark, the language that llguidance compiles. Call these in a sandbox."""
 
 import json
 from collections.abc import Mapping
@@ -10,6 +10,10 @@ from forerun.errors import OptionError
 # A model may write free whitespace without end. One layout also makes the punctuation forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
+
+
+def unenforceable(reason: str) -> OptionError:
+    return OptionError(f"structured_outputs cannot be enforced: {reason}", "structured_outputs")
 
 
 def grammar_of(shape: StructuredOutputsParams) -> str:

@@ -1,8 +1,11 @@
 """The grammar of a whole reply: a thought, then an answer or calls."""
 
+from collections.abc import Mapping
+
+from forerun import sandbox
 from forerun.config import StructuredOutputsParams
+from forerun.errors import OptionError
 from forerun.text.lark import rule_of
-from forerun.text.tokenizer import Tokenizer
 from forerun.text.tools.formats.base import Callables
 from forerun.text.tools.layout import THINK, THINK_END, Layout, Thinking
 from forerun.text.tools.rules import SPACES, Rules, one_of, quote
@@ -10,11 +13,23 @@ from forerun.text.tools.schemas import enforceable_schema
 
 
 def reply_constraint(
-    layout: Layout, output: StructuredOutputsParams | None, tokenizer: Tokenizer
+    layout: Layout, output: StructuredOutputsParams | None, special_ids: Mapping[str, int]
 ) -> StructuredOutputsParams | None:
+    """`special_ids` has those of the layout's tags that are special tokens."""
     if layout.is_plain or (output is None and not layout.constrains_calls):
         return output
-    rules = Rules(tokenizer.special_id)
+    try:  # it compiles each tool's schema, to find how much of it can be enforced
+        return sandbox.run(_constraint, layout, output, special_ids)
+    except (sandbox.Exceeded, RecursionError) as error:
+        cause = error if isinstance(error, sandbox.Exceeded) else "is nested too deeply"
+        field = "tools" if layout.tools else "structured_outputs"
+        raise OptionError(f"{field} cannot be enforced: a schema {cause}", field) from None
+
+
+def _constraint(
+    layout: Layout, output: StructuredOutputsParams | None, special_ids: Mapping[str, int]
+) -> StructuredOutputsParams:
+    rules = Rules(special_ids.get)
     callables = Callables(
         {name: enforceable_schema(tool) for name, tool in layout.tools.items()},
         frozenset(name for name, tool in layout.tools.items() if tool.strict),

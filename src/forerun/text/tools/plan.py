@@ -78,12 +78,8 @@ def plan_chat(
         many_calls=parallel and not isinstance(tool_choice, Tool),
         exact_answer=output is not None,
     )
-    try:
-        constraint = reply_constraint(layout, output, tokenizer)
-    except RecursionError:
-        raise OptionError("the schema of a tool is nested too deeply", "tools") from None
-    ids = map(tokenizer.special_id, layout.tags)
-    return ChatPlan(prompt, constraint, frozenset(each for each in ids if each is not None), layout)
+    ids = {tag: id for tag in layout.tags if (id := tokenizer.special_id(tag)) is not None}
+    return ChatPlan(prompt, reply_constraint(layout, output, ids), frozenset(ids.values()), layout)
 
 
 def _choose(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:

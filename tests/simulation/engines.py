@@ -1,0 +1,76 @@
+"""The models, formats, limits and drafters that a scenario draws its engine from."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tiny_heads import write_every_head
+from tiny_models import FAMILIES, write_tiny
+
+# The options that results depend on, and which the reference engine therefore shares.
+DECISIVE = ("model", "quantization", "kv_cache_dtype", "max_model_len")
+TRAINED = Path(__file__).parents[1] / "fixtures" / "head-v1"
+
+
+class Model(NamedTuple):
+    folder: Path
+    head: dict | None = None  # the `speculative_config` that selects it
+    is_small: bool = False  # in vocabulary and context, and without a byte-level tokenizer
+
+
+class Zoo(NamedTuple):
+    models: dict[str, Model]
+    useless_drafter: Path
+
+
+def write_zoo(folder):
+    models = {family: Model(write_tiny(family, folder / family)) for family in FAMILIES}
+    for name, (target, head) in write_every_head(folder / "heads").items():
+        models[f"{name} head"] = Model(target, head)
+    trained = {"method": "mtp", "model": TRAINED / "head"}
+    models["trained head"] = Model(TRAINED / "target", trained, is_small=True)
+    return Zoo(models, write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1))
+
+
+def draw_engine(rng, zoo, model):
+    """The fields of an `EngineConfig`."""
+    return {
+        "model": model.folder,
+        "quantization": rng.choice([None, "int8", "int4"]),
+        "kv_cache_dtype": rng.choice(["float16", "float32"]),
+        "max_model_len": None if model.is_small else rng.choice([None, None, 150]),
+        "threads": rng.choice([1, 1, 1, 2]),
+        "max_num_seqs": rng.choice([1, 3, 8, 64]),
+        "max_num_batched_tokens": rng.choice([5, 17, 64, 512]),
+        "kv_cache_tokens": rng.choice([480, 480, 640, 4096]),
+        "enable_prefix_caching": rng.random() < 0.8,
+        "speculative_config": _draw_speculation(rng, zoo, model),
+    }
+
+
+def _draw_speculation(rng, zoo, model):
+    if model.head:
+        config = dict(model.head)
+    elif rng.random() < 0.65:
+        drafter = rng.choice([model.folder, zoo.useless_drafter])
+        config = {"method": "draft_model", "model": drafter}
+    else:
+        config = {"method": rng.choice(["ngram", "suffix", "recycle", "naive", None, None])}
+    has_model = bool(model.head) or "model" in config
+    if config["method"] not in (None, "naive") and rng.random() < 0.25:
+        config |= {"adaptive": False, "num_speculative_tokens": rng.randint(1, 9)}
+    else:
+        config["num_speculative_tokens"] = rng.choice([None, None, 2, 63])
+        if has_model:
+            config["num_model_steps"] = rng.choice([None, None, 2])
+            config["method"] = rng.choice([None, config["method"]])
+    if has_model:
+        config["quantization"] = rng.choice(["none", "int8", "int4"])
+        config["mtp_strategy"] = rng.choice(["default", "with_ngram"])
+    return config | {
+        "min_ngram_size": rng.choice([None, 1, 2]),
+        "max_ngram_size": rng.choice([None, 2, 7]),
+        "suffix_decoding_max_tree_depth": rng.choice([None, 3]),
+        "suffix_decoding_max_cached_requests": rng.choice([None, 0, 2]),
+        "suffix_decoding_max_spec_factor": rng.choice([None, 1.5]),
+        "suffix_decoding_min_token_prob": rng.choice([None, 0.3]),
+    }

@@ -1,0 +1,246 @@
+"""Runs one seed's workload, and compares each reply with the same request run alone."""
+
+import dataclasses
+import functools
+import random
+from collections import Counter, deque
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from forerun.config import EngineConfig
+from forerun.engine.engine import Failure
+from forerun.engine.loading import load_engine
+from forerun.sampling.constraint import Budget
+from forerun.server.gathering import Gathered
+from forerun.speculation.speculator import Speculator
+from live_server import HERMES
+from simulation import faults
+from simulation.engines import DECISIVE, draw_engine
+from simulation.workload import draw_case
+
+ALONE = {"speculative_config": {"method": "naive"}, "enable_prefix_caching": False, "threads": 1}
+MAX_STEPS = 100_000  # beyond which the engine is taken to be stuck
+
+
+class Outcome:
+    """All that a request's caller has been given."""
+
+    def __init__(self):
+        self.gathered, self.error = Gathered(), None
+
+    @property
+    def has_ended(self):
+        return bool(self.error or self.gathered.results)
+
+    def hear(self, event):
+        assert not self.has_ended
+        if isinstance(event, Failure):
+            self.error = event.error
+        else:
+            self.gathered.add(dataclasses.replace(event, prompt_index=0))
+
+    def tokens(self):
+        """For each choice, what came with each token."""
+        return {
+            it.index: [
+                (id, it.token_texts[at], it.logprobs and dict(it.logprobs[at]))
+                for at, id in enumerate(it.token_ids)
+            ]
+            for it in self.gathered.choices()
+        }
+
+    def ending(self):
+        if self.error:
+            return type(self.error), str(self.error)
+        return [
+            (one.token_ids, one.text, one.finish_reason, one.stop_reason, heard.prompt_logprobs)
+            for one, heard in zip(
+                self.gathered.results[0].outputs, self.gathered.choices(), strict=True
+            )
+        ]
+
+
+def simulate(zoo, seed):
+    """Gives a count of what happened. No real time has a say in it."""
+    scenario = Scenario(zoo, seed)
+    with (
+        patch("forerun.engine.engine._MASK_SECONDS", 0),
+        patch("forerun.engine.recovery._PROBE_SECONDS", 0),
+        patch(
+            "forerun.sampling.grammar.Worker",
+            functools.partial(faults.LateWorker, scenario.unanswered),
+        ),
+        patch.object(Budget, "is_spent", property(lambda _: scenario.is_budget_spent)),
+    ):
+        return scenario.run()
+
+
+class Scenario:
+    def __init__(self, zoo, seed):
+        self.rng = rng = random.Random(seed)
+        self.seen = Counter()  # what happened, so that a test can tell what was never tried
+        name = list(zoo.models)[seed % len(zoo.models)]
+        self.model = zoo.models[name]
+        self.options = draw_engine(rng, zoo, self.model)
+        self.engine, self.intake = load_engine(EngineConfig(**self.options), None, HERMES)
+        decisive = {option: self.options[option] for option in DECISIVE}
+        self.reference, self.reference_intake = load_engine(
+            EngineConfig(**decisive, **ALONE), None, HERMES
+        )
+        self.oracle = faults.Oracle(random.Random(seed), self.intake.vocab_size)
+        self._script_speculation()
+        self._script_failures()
+        self.cases, self.expected = [], []
+        self.unanswered, self.is_budget_spent = deque(), False
+
+    def run(self):
+        rng, engine = self.rng, self.engine
+        for _ in range(rng.randint(4, 10)):
+            self._add_case()
+        slowness = rng.choice([0, 0, 0.03])  # of grammars
+        unsent, outcomes, paused = list(range(len(self.cases))), {}, set()
+        arrivals = rng.choice([1, 0.1, 0.002])  # a crowd, a trickle, or mostly one at a time
+        for _ in range(MAX_STEPS):
+            if unsent and (not outcomes or rng.random() < arrivals):
+                outcomes[id := unsent.pop(0)] = Outcome()
+                engine.add(id, self.cases[id].request(self.intake))
+                continue
+            if not outcomes:
+                break
+            if rng.random() < 0.02:
+                self._interfere(rng.choice(list(outcomes)), outcomes, paused)
+            if rng.random() < 0.004:
+                self._change_prices()
+            self.is_budget_spent = rng.random() < slowness
+            while self.unanswered and rng.random() < 0.7:
+                self.unanswered.popleft()()
+                self.seen["late mask"] += 1
+            for event in self._step():
+                outcomes[event.prompt_index].hear(event)
+            for id in [id for id, outcome in outcomes.items() if outcome.has_ended]:
+                self._compare(id, outcomes.pop(id))
+            engine.audit()
+        assert not outcomes and not engine.scheduler.running and not engine.scheduler.waiting
+        self._check_drafters()
+        assert all(runner.pool.available == runner.pool.count for runner in engine.runners)
+        return self.seen
+
+    def _check_drafters(self):
+        """Since a drafter that raises is only switched off, a fault in one would go unseen."""
+        speculator = self.engine.speculator
+        left = {it.name for it in [*speculator.drafters, speculator.model] if it}
+        lost = self.drafters - left
+        assert lost <= self.may_raise and not speculator._replies
+        self.seen["drafter switched off"] += len(lost)
+
+    def _step(self):
+        try:
+            return self.engine.step()
+        except KeyboardInterrupt:
+            self.seen["abandoned pass"] += 1
+            return []
+
+    def _interfere(self, id, outcomes, paused):
+        engine = self.engine
+        action = (
+            "resume" if id in paused else self.rng.choice(["pause", "takeover"] * 4 + ["abort"])
+        )
+        self.seen[action] += 1
+        if action == "pause":
+            engine.pause(id)
+            paused.add(id)
+        elif action == "resume":
+            engine.resume(id)
+            paused.remove(id)
+        elif action == "abort":
+            engine.abort(id)
+            self._compare(id, outcomes.pop(id))
+        else:
+            engine.abort(id)
+            request, earlier = self.cases[id].request(self.intake), outcomes[id].gathered.choices()
+            engine.add(id, dataclasses.replace(request, earlier=earlier))
+
+    def _compare(self, id, found):
+        expected, case = self.expected[id], f"{self.cases[id]}"[:1000]
+        whole = expected.tokens()
+        for index, tokens in found.tokens().items():
+            own = whole.get(index, [])
+            shared = len(own) if expected.error else None  # a sibling's failure cuts it anywhere
+            assert tokens[:shared] == own[: len(tokens)], case
+            self.seen["tokens"] += len(tokens)
+        if found.has_ended:
+            assert found.ending() == expected.ending(), case
+        self.seen["failed request"] += bool(found.error)
+        for result in found.gathered.results.values():
+            self.seen["preemption"] += result.metrics.preemptions
+            self.seen["prefix hit"] += bool(result.metrics.cached_tokens)
+            for name, counts in result.metrics.by_drafter.items():
+                self.seen[f"kept from {name}"] += counts.accepted
+
+    def _add_case(self):
+        def rehearse(case):
+            return "".join(text for _, text, _ in self._alone(case).tokens().get(0, []))
+
+        case = draw_case(self.rng, self.intake, self.model, self.cases, rehearse)
+        self.cases.append(case)
+        self.expected.append(expected := self._alone(case))
+        for tokens in expected.tokens().values():
+            self.oracle.texts.append(case.prompt["prompt_token_ids"] + [it[0] for it in tokens])
+
+    def _alone(self, case):
+        outcome = Outcome()
+        self.reference.add(0, case.request(self.reference_intake, speculate=False))
+        while not outcome.has_ended:
+            while self.unanswered:
+                self.unanswered.popleft()()
+            for event in self.reference.step():
+                outcome.hear(event)
+        return outcome
+
+    def _script_speculation(self):
+        """Only passes advance the clock, at prices that change, so the planner's choices repeat."""
+        rng, old = self.rng, self.engine.speculator
+        self.prices = prices = SimpleNamespace(now=0.0)
+        self._change_prices()
+
+        def charge(is_target, slots):
+            rows = sum(len(slot.tokens) - slot.held for slot in slots)
+            prices.now += (1 + prices.row * (rows - 1)) * (1 if is_target else prices.drafter)
+            if is_target:
+                self.seen["paused planner"] += not self.engine.speculator._ledger.is_open
+            elif slots[0].parents is None:
+                self.seen["retried model" if slots[0].outputs else "catching up"] += 1
+
+        for runner in self.engine.runners:
+            faults.fail_passes(runner, functools.partial(charge, runner is self.engine.runner))
+        if old.model:
+            old.model.relative_size = prices.drafter
+        drafters = [*old.drafters, *[self.oracle] * (rng.random() < 0.4)]
+        if harm := rng.random() < 0.4 and rng.choice(faults.Vandal.HARMS):
+            drafters.append(faults.Vandal(harm, rng.choice([0, 3, 30])))
+        self.drafters = {it.name for it in [*drafters, old.model] if it}
+        self.may_raise = {faults.Vandal.name}
+        self.engine.speculator = Speculator(
+            old.config, drafters, old.model, lambda: prices.now, old.reach
+        )
+
+    def _change_prices(self):
+        self.prices.row = self.rng.choice([0.003, 0.02, 0.02, 0.2, 1])
+        self.prices.drafter = self.rng.choice([0.002, 0.02, 0.1, 0.6])
+        self.oracle.skill = self.rng.choice([0, 0.7, 1])
+
+    def _script_failures(self):
+        rng, target = random.Random(self.rng.random()), self.engine.runner
+        if rng.random() < 0.3:
+            error = rng.choice([faults.Injected, KeyboardInterrupt])
+            faults.fail_passes(target, faults.now_and_then(rng, 0.03, error))
+        if rng.random() < 0.15:
+            faults.fail_passes(target, faults.out_of_memory_above(rng.choice([1, 4, 20])))
+        if rng.random() < 0.15:
+            fails = faults.poisoned(rng.randrange(1, self.intake.vocab_size))
+            faults.fail_passes(target, fails)
+            faults.fail_passes(self.reference.runner, fails)
+        for runner in self.engine.runners[1:] * (rng.random() < 0.2):
+            error = rng.choice([faults.Injected, KeyboardInterrupt])
+            faults.fail_passes(runner, faults.now_and_then(rng, 0.02, error))
+            self.may_raise.add(self.engine.speculator.model.name)

@@ -1,0 +1,168 @@
+"""Grammars that would crash the engine, exhaust it, or hold up a step."""
+
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+from forerun import LLM, ForerunError, OptionError, SamplingParams, StructuredOutputsParams, sandbox
+from forerun.sampling import grammar as grammar_module
+from forerun.sampling.constraint import Budget, Constraint
+from forerun.sampling.matchers import Heavy
+from harness import FAILS_MIDWAY, assert_idle, engine_of, essence, plain_llm, prompt
+from live_server import CHAT, HERMES, SHORT, serve
+from test_structured import PERSON, shaped
+
+FREE = SamplingParams(seed=2, max_tokens=300, ignore_eos=True)
+
+
+def chained(length):
+    links = {
+        f"d{at}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/d{at + 1}"}}}
+        for at in range(length)
+    }
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+LARK_CHAIN = "start: r0\n" + "".join(f'r{at}: "a" r{at + 1}\n' for at in range(20_000))
+UNCOMPILABLE = {
+    "definitions": {"json": chained(5000)},
+    "rules": {"grammar": LARK_CHAIN + 'r20000: "b"'},
+    "optionals": {"regex": "a?" * 50_000},
+}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return plain_llm(tiny)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "kind", "cause"),
+    [
+        (signal.raise_signal, [signal.SIGSEGV], sandbox.Exceeded, "nested too deeply"),
+        (sum, [range(10**12)], sandbox.Exceeded, "takes too long"),
+        (bytearray, [10**9], sandbox.Exceeded, "more than 300 MB"),
+        (os.abort, [], sandbox.Exceeded, "more than 300 MB"),
+        (os._exit, [3], ForerunError, "ended with status 3"),
+        (int, ["x"], ForerunError, "ValueError"),
+    ],
+    ids=["crash", "runaway", "python's memory", "rust's memory", "exit", "exception"],
+)
+def test_a_sandbox_contains(function, arguments, kind, cause):
+    with pytest.raises(kind, match=cause):
+        sandbox.run(function, *arguments, seconds=0.2)
+    assert sandbox.run(os.getpid) == sandbox.run(os.getpid) != os.getpid()
+
+
+def test_a_sandbox_that_cannot_start_is_an_error(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/no/such/python")
+    with pytest.raises(ForerunError, match="cannot start a process"):
+        sandbox.Sandbox()
+
+
+@pytest.mark.parametrize("name", UNCOMPILABLE)
+def test_what_cannot_be_compiled_is_refused(plain, name):
+    with pytest.raises(OptionError, match=r"cannot be compiled: it (is nested|takes|needs)"):
+        plain.generate(prompt(5), shaped(UNCOMPILABLE[name]))
+    assert plain.generate(prompt(5), shaped({"choice": ["yes"]}))[0].outputs[0].text == "yes"
+
+
+def test_a_tools_schema_is_contained_too(tiny):
+    tool = {"type": "function", "function": {"name": "f", "parameters": chained(5000)}}
+    with serve(tiny, chat_template=HERMES) as served:
+        answer = served.send(CHAT, SHORT[CHAT] | {"tools": [tool], "tool_choice": "required"})
+        assert (answer.status, answer.json["error"]["param"]) == (400, "tools")
+        assert served.send(CHAT, SHORT[CHAT]).status == 200
+
+
+def test_in_a_job_it_is_an_error_row(forerun, tiny, jsonl):
+    source = jsonl(
+        {"prompt": "a", "structured_outputs": UNCOMPILABLE["definitions"]},
+        {"prompt": "a", "max_tokens": 5},
+    )
+    bad, good = forerun("generate", tiny, "--input", source).rows
+    assert "nested too deeply" in bad["error"] and good["outputs"]
+
+
+def test_a_grammar_that_fails_alone_in_the_batch_leaves_the_engine_sound(tiny, plain):
+    llm = LLM(tiny)
+    with pytest.raises(OptionError, match="cannot be enforced"):
+        llm.generate(prompt(6), shaped({"grammar": FAILS_MIDWAY}))
+    assert essence(llm.generate(prompt(5), FREE)) == essence(plain.generate(prompt(5), FREE))
+    assert len(engine_of(llm).speculator.drafters) == len(engine_of(LLM(tiny)).speculator.drafters)
+
+
+def test_a_grammar_that_fails_midway_ends_only_its_own_request(tiny, plain):
+    llm = LLM(tiny)
+    other = llm.stream(prompt(5), FREE)
+    first = next(other)
+    stream = llm.stream(prompt(6), shaped({"grammar": FAILS_MIDWAY}))
+    assert next(stream).text.isdigit()
+    with pytest.raises(OptionError, match="cannot be enforced"):
+        list(stream)
+    *_, last = first, *other
+    assert essence([last.result]) == essence(plain.generate(prompt(5), FREE))
+    assert_idle(llm)
+
+
+def stall(key, reply, ended):
+    sandbox.allow_seconds(0.01)
+    return sum(range(10**12))
+
+
+def test_a_mask_that_takes_too_long_ends_its_request(tiny, monkeypatch):
+    llm = plain_llm(tiny)
+    monkeypatch.setattr(Budget, "is_spent", True)
+    monkeypatch.setattr(Heavy, "mask", stall)
+    with pytest.raises(OptionError, match=r"too ambiguous .* takes too long"):
+        llm.generate(prompt(5), shaped({"regex": "a{9}b+"}))
+    assert_idle(llm)
+
+
+@pytest.mark.parametrize("light_calls", [None, 0, 7], ids=["heavy", "at once", "midway"])
+def test_a_process_of_its_own_gives_the_same_reply(tiny, plain, monkeypatch, light_calls):
+    params = shaped({"json": PERSON}, n=3, logprobs=1, temperature=3)
+    expected = plain.generate(prompt(5), params)
+    if light_calls is None:
+        monkeypatch.setattr(grammar_module.Grammar, "_compile_light", lambda _: None)
+    else:
+        verdicts = iter([False] * light_calls)
+        monkeypatch.setattr(Budget, "is_spent", property(lambda _: next(verdicts, True)))
+    asked, mask = [], grammar_module.Worker.mask
+    monkeypatch.setattr(grammar_module.Worker, "mask", lambda *it: asked.append(it) or mask(*it))
+    assert essence(LLM(tiny).generate(prompt(5), params)) == essence(expected)
+    assert asked
+
+
+def test_others_go_on_while_a_mask_is_awaited(tiny, plain, monkeypatch):
+    monkeypatch.setattr(Constraint, "is_ready", lambda self, tokens: len(tokens) == 6)
+    llm = LLM(tiny)
+    waiting = llm.stream(prompt(6), shaped({"regex": "[0-9]{9}"}))
+    text = next(waiting).text
+    assert essence(llm.generate(prompt(5), FREE)) == essence(plain.generate(prompt(5), FREE))
+    [choice] = engine_of(llm).scheduler.running
+    assert choice.generated == 1
+    monkeypatch.undo()
+    assert re.fullmatch("[0-9]{9}", text + "".join(delta.text for delta in waiting))
+
+
+def test_a_mask_never_comes_from_the_branch_that_was_left(plain):
+    intake = plain._driver.intake
+    shape = StructuredOutputsParams(grammar='start: "1" WORD "!" | "2" WORD "?"\nWORD: /[a-c]+/')
+    grammar = intake.grammars.compile(shape)
+    first, second = (intake.encode(text, False) for text in ("1abc", "2abc"))
+    constraint = Constraint(grammar, Budget(), 0)
+    masks = [constraint.allowed([], path).tobytes() for path in (first, second)]
+    assert masks[0] != masks[1] == Constraint(grammar, Budget(), 0).allowed([], second).tobytes()
+
+
+def test_a_committed_token_that_the_grammar_rejects_is_an_error(plain):
+    intake = plain._driver.intake
+    grammar = intake.grammars.compile(StructuredOutputsParams(regex="[0-9]+"))
+    constraint = Constraint(grammar, Budget(), 0)
+    assert not constraint.allowed(intake.encode("1x", False), []).any()
+    with pytest.raises(OptionError, match="cannot be enforced"):
+        constraint.check()
