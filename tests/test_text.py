@@ -458,3 +458,12 @@ def test_the_cost_of_a_token_does_not_grow(folder: Path) -> None:
             stream.push(token)
         seconds.append(time.thread_time() - start)
     assert min(seconds[-10:]) < 5 * min(seconds[:10])
+
+
+def test_each_threads_cache_of_words_is_small(
+    folder: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    sizes = []
+    monkeypatch.setattr(tokenizers.models.BPE, "_resize_cache", lambda _, size: sizes.append(size))
+    load(folder)
+    assert sizes == [256]

@@ -11,6 +11,8 @@ from forerun.errors import ModelError, PromptError
 from forerun.text.added_tokens import AddedTokens
 from forerun.text.chat import ChatTemplate
 
+# Each thread has a cache. The library's 10,000 words take 4 MB in each, and are no quicker.
+_CACHED_WORDS = 256
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
@@ -141,6 +143,8 @@ def _load(files: Files) -> tokenizers.Tokenizer:
         raise ModelError(f"{files.name}: cannot read tokenizer.json: {error}") from error
     backend.no_truncation()
     backend.no_padding()
+    if isinstance(backend.model, tokenizers.models.BPE):
+        backend.model._resize_cache(_CACHED_WORDS)
     return backend
 
 
