@@ -16,6 +16,8 @@ from peer import model_name
 from servers import Server, forerun_server
 
 Body = dict[str, Any]
+_chooser = random.Random(0)
+_CLIENTS, _WAVE = 16, 4000
 _HELLO = [{"role": "user", "content": "Tell me a story."}]
 _STEADY = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True, "seed": 0}
 
@@ -24,12 +26,11 @@ def _chat(**fields: object) -> tuple[str, Body]:
     return "/v1/chat/completions", {"messages": _HELLO, "max_tokens": 60, "seed": 1, **fields}
 
 
+def _words(count: int) -> list[str]:
+    return ["".join(_chooser.choices("etaoinshr", k=7)) for _ in range(count)]
+
+
 def _requests() -> Iterator[tuple[str, tuple[str, Body]]]:
-    chooser = random.Random(0)
-
-    def words(count: int) -> list[str]:
-        return ["".join(chooser.choices("etaoinshr", k=7)) for _ in range(count)]
-
     def holding(properties: Body) -> Body:
         return {"type": "object", "properties": properties}
 
@@ -47,15 +48,15 @@ def _requests() -> Iterator[tuple[str, tuple[str, Body]]]:
     rules = "".join(f'r{at}: "a" r{at + 1}\n' for at in range(20_000))
     yield "20,000 chained rules", _chat(guided_grammar=f'start: r0\n{rules}r20000: "b"')
     yield "`a?` 50,000 times", _chat(guided_regex="a?" * 50_000)
-    prediction = {"type": "content", "content": " ".join(words(37_500))}
+    prediction = {"type": "content", "content": " ".join(_words(37_500))}
     yield "A 300 KB prediction, `n` 16", _chat(n=16, prediction=prediction)
     yield "`n` 128 and nothing else", _chat(n=128)
     yield "`n` 128, `top_logprobs` 100", _chat(n=128, logprobs=True, top_logprobs=100)
-    yield "`n` 128, 1,024 stop strings", _chat(n=128, stop=[it * 500 for it in words(1024)])
-    yield "600 prompts", ("/v1/completions", {"prompt": words(600), "max_tokens": 4})
+    yield "`n` 128, 1,024 stop strings", _chat(n=128, stop=[it * 500 for it in _words(1024)])
+    yield "600 prompts", ("/v1/completions", {"prompt": _words(600), "max_tokens": 4})
     yield "16 MiB of text", _chat(user="\xe9" * 2_700_000)
-    yield "16 MiB of numbers", _chat(metadata=[round(chooser.random(), 12) for _ in range(10**6)])
-    turns = [{"role": "user", "content": " ".join(words(120))} for _ in range(16_000)]
+    yield "16 MiB of numbers", _chat(metadata=[round(_chooser.random(), 12) for _ in range(10**6)])
+    turns = [{"role": "user", "content": " ".join(_words(120))} for _ in range(16_000)]
     yield "16 MiB of messages", _chat(messages=turns)
     parts = [{"type": "text", "text": ""}] * 80_000
     yield "80,000 parts of a message", _chat(messages=[{"role": "user", "content": parts}])
@@ -107,11 +108,23 @@ async def _measure(server: Server, path: str, data: bytes) -> str:
     )
 
 
+async def _send_unique(server: Server, count: int) -> None:
+    async def client() -> None:
+        for _ in range(count // _CLIENTS):
+            body = json.dumps({"prompt": " ".join(_words(3)), "max_tokens": 1})
+            await _exchange(server, "/v1/completions", body.encode(), [])
+
+    await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="135M")
     parser.add_argument("--max-num-seqs", type=int, default=64)
     parser.add_argument("--only", default="", help="a part of the names of the requests to send")
+    parser.add_argument(
+        "--unique", type=int, default=0, help="ordinary requests to send afterwards"
+    )
     args = parser.parse_args()
     flags = "--quantization", "int8", "--max-num-seqs", args.max_num_seqs
     print("| Request | Answer | The stream's longest pause | Slowest `/health` | More memory |")
@@ -120,6 +133,9 @@ def main() -> None:
             if args.only in name:
                 found = asyncio.run(_measure(server, path, json.dumps(body).encode()))
                 print(f"| {name} | {found} |", flush=True)
+        for sent in range(_WAVE, args.unique + 1, _WAVE):
+            asyncio.run(_send_unique(server, _WAVE))
+            print(f"After {sent} unique requests: {_megabytes(server):.1f} MB", flush=True)
 
 
 if __name__ == "__main__":
