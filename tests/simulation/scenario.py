@@ -231,15 +231,15 @@ class Scenario:
 
     def _script_failures(self):
         rng, target = random.Random(self.rng.random()), self.engine.runner
+        if rng.random() < 0.15:  # first, so that no other failure hides its cause
+            fails = faults.poisoned(rng.randrange(1, self.intake.vocab_size))
+            faults.fail_passes(target, fails)
+            faults.fail_passes(self.reference.runner, fails)
         if rng.random() < 0.3:
             error = rng.choice([faults.Injected, KeyboardInterrupt])
             faults.fail_passes(target, faults.now_and_then(rng, 0.03, error))
         if rng.random() < 0.15:
             faults.fail_passes(target, faults.out_of_memory_above(rng.choice([1, 4, 20])))
-        if rng.random() < 0.15:
-            fails = faults.poisoned(rng.randrange(1, self.intake.vocab_size))
-            faults.fail_passes(target, fails)
-            faults.fail_passes(self.reference.runner, fails)
         for runner in self.engine.runners[1:] * (rng.random() < 0.2):
             error = rng.choice([faults.Injected, KeyboardInterrupt])
             faults.fail_passes(runner, faults.now_and_then(rng, 0.02, error))

@@ -118,7 +118,7 @@ class Constraint:
         if isinstance(self._next, Future):
             self._next.cancel()
             self._grammar.worker.forget(self._key)
-        self._walker = self._trunk = None
+        self._next, self._walker, self._trunk = b"", None, None
 
     def _mask_here(self, tokens: Sequence[int], path: Sequence[int]) -> bytes | None:
         if not self.is_heavy and not self._budget.is_spent:
