@@ -1,18 +1,23 @@
 """Grammars that would crash the engine, exhaust it, or hold up a step."""
 
+import contextlib
 import os
 import re
 import signal
+import subprocess
 import sys
+import threading
 
 import pytest
 
 from forerun import LLM, ForerunError, OptionError, SamplingParams, StructuredOutputsParams, sandbox
 from forerun.sampling import grammar as grammar_module
+from forerun.sampling import workers
 from forerun.sampling.constraint import Budget, Constraint
-from forerun.sampling.matchers import Heavy
+from forerun.sampling.matchers import Heavy, Vocabulary
+from forerun.text.lark import grammar_of, longest_lexeme
 from harness import FAILS_MIDWAY, assert_idle, engine_of, essence, plain_llm, prompt
-from live_server import CHAT, HERMES, SHORT, serve
+from live_server import CHAT, HERMES, PATIENCE, SHORT, serve
 from test_structured import PERSON, shaped
 
 FREE = SamplingParams(seed=2, max_tokens=300, ignore_eos=True)
@@ -131,10 +136,106 @@ def test_a_process_of_its_own_gives_the_same_reply(tiny, plain, monkeypatch, lig
     else:
         verdicts = iter([False] * light_calls)
         monkeypatch.setattr(Budget, "is_spent", property(lambda _: next(verdicts, True)))
-    asked, mask = [], grammar_module.Worker.mask
-    monkeypatch.setattr(grammar_module.Worker, "mask", lambda *it: asked.append(it) or mask(*it))
+    asked, mask = [], workers.Worker.mask
+    monkeypatch.setattr(workers.Worker, "mask", lambda *it: asked.append(it) or mask(*it))
     assert essence(LLM(tiny).generate(prompt(5), params)) == essence(expected)
     assert asked
+
+
+@pytest.mark.parametrize(
+    ("grammar", "least"),
+    [
+        ('start: x{2000}\nx: "' + "é" * 1000 + '"', 2000),
+        ('start: X\nX: Y Y\nY: Z Z\n  Z: "abcdefghij"{100}', 4000),
+        ("start: /((ab){30}){50}/ | /a|bc/", 3000),
+        ('start: %json {"const": {"title": "' + "a" * 3000 + '"}}', 3000),
+        ('start: %json {"type": "string", "pattern": "^a{5000}$"}', 5000),
+    ],
+    ids=["literal", "terminals", "repeats", "constant", "pattern"],
+)
+def test_a_lexemes_length_is_not_underrated(grammar, least):
+    assert least <= longest_lexeme(grammar) < 50_000
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"json": PERSON | {"description": "word " * 9999}},
+        {"json": {"type": "string", "pattern": "^[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{12}$"}},
+        {"choice": [f"item {number}" for number in range(3000)]},
+    ],
+    ids=["notes", "pattern", "choices"],
+)
+def test_ordinary_grammars_have_short_lexemes(shape):
+    assert longest_lexeme(grammar_of(StructuredOutputsParams(**shape))) < 100
+
+
+def test_megabytes_of_forced_text_are_never_worked_out_in_a_step(tiny, monkeypatch):
+    lengths, tokenize = [0], Vocabulary.__call__
+    monkeypatch.setattr(
+        Vocabulary, "__call__", lambda *it: lengths.append(len(it[1])) or tokenize(*it)
+    )
+    shape = {"grammar": 'start: /[0-9]/ x{4000}\nx: "' + "abcdefghij" * 2000 + '"'}
+    with pytest.raises(OptionError, match="too large to follow"):
+        LLM(tiny).generate(prompt(5), shaped(shape))
+    assert max(lengths) < 500_000
+
+
+def test_more_heavy_grammars_than_processes_take_turns(tiny, plain, monkeypatch):
+    params = [shaped({"regex": f"[a-z]{{{length}}}"}) for length in (9, 10, 11)]
+    expected = plain.generate([prompt(5)] * 3, params)
+    monkeypatch.setattr(grammar_module.Grammar, "_compile_light", lambda _: None)
+    monkeypatch.setattr(workers, "MAX_PROCESSES", 1)
+    monkeypatch.setattr(workers, "_TURN_SECONDS", 0)
+    assert essence(LLM(tiny).generate([prompt(5)] * 3, params)) == essence(expected)
+
+
+def test_a_worker_that_cannot_be_asked_ends_only_its_request(tiny, plain, monkeypatch):
+    llm = LLM(tiny)
+    other = llm.stream(prompt(5), FREE)
+    first = next(other)
+    monkeypatch.setattr(Budget, "is_spent", True)
+    monkeypatch.setattr(workers.Worker, "mask", lambda *_: 1 / 0)
+    with pytest.raises(ForerunError, match="ZeroDivisionError"):
+        llm.generate(prompt(5), shaped({"regex": "[a-z]{9}"}))
+    *_, last = first, *other
+    assert essence([last.result]) == essence(plain.generate(prompt(5), FREE))
+
+
+def test_grammars_that_wait_hold_up_no_plain_request(tiny, monkeypatch):
+    may_go, compile = threading.Event(), grammar_module.Grammars.compile
+    with serve(tiny) as served, contextlib.ExitStack() as stack:
+        monkeypatch.setattr(
+            grammar_module.Grammars, "compile", lambda *it: may_go.wait() and compile(*it)
+        )
+        stack.callback(may_go.set)
+        for _ in range(50):
+            stack.enter_context(served.start(CHAT, SHORT[CHAT] | {"guided_regex": "a"}))
+        assert served.send(CHAT, SHORT[CHAT]).status == 200
+
+
+USERS_PROGRAM = """
+import os, sys
+from forerun import LLM, SamplingParams
+from forerun.sampling.grammar import Grammar
+
+llm, params = LLM(sys.argv[1], threads=1), SamplingParams(structured_outputs={"choice": ["yes"]})
+Grammar._compile_light = lambda _: None
+os.chdir(sys.argv[2])
+assert llm.generate("a", params)[0].outputs[0].text == "yes"
+if not os.fork():
+    os._exit(llm.generate("a", params)[0].outputs[0].text != "yes")
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+def test_a_program_may_print_at_start_change_its_folder_and_fork(tiny, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("print('a banner', flush=True)")
+    (tmp_path / "queue.py").write_text("raise SystemExit")
+    path = os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-c", USERS_PROGRAM, tiny, tmp_path]
+    subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True, timeout=PATIENCE)
 
 
 def test_others_go_on_while_a_mask_is_awaited(tiny, plain, monkeypatch):

@@ -106,8 +106,6 @@ def test_a_timeout_raised_by_a_signal_is_not_taken_for_a_failed_pass(tiny, expec
 @pytest.mark.parametrize("harm", faults.Vandal.HARMS)
 def test_a_drafter_cannot_change_a_reply(tiny, harm, caplog):
     params = SamplingParams(seed=1, n=2, logprobs=1, structured_outputs={"regex": "[a-m']{40}"})
-    if harm == "bad token":  # which a grammar would keep out of the draft
-        params = PARAMS
     llm = LLM(tiny, speculative_config={"method": "ngram", **FIXED})
     engine = engine_of(llm)
     engine.speculator = Speculator(engine.speculator.config, [faults.Vandal(harm, 1)])

@@ -9,6 +9,7 @@ import os
 import pickle
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -24,7 +25,8 @@ MAX_SECONDS = 2.0  # of processor time, so that a busy machine refuses nothing m
 MAX_MEGABYTES = 300  # beyond what the process holds when it has been set up
 _STACK_BYTES = 8 << 20
 _MAX_SHARED = 4
-_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from forerun.sandbox import serve; serve()"
+_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from forerun.sandbox import serve; serve()"
+_PATH = [os.path.abspath(it) for it in sys.path]  # as now, since the program may change folder
 
 
 class Exceeded(Exception):
@@ -36,13 +38,18 @@ class Sandbox:
 
     def __init__(self) -> None:
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # out of the way of Ctrl-C; it ends when its pipe closes
-            )
+            ours, theirs = socket.socketpair()  # not stdout, to which any import may print
+            with ours, theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), *_PATH],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of the way of Ctrl-C. It ends with its socket
+                )
+                ours.setblocking(True)
+                self._channel = ours.makefile("rwb")
         except OSError as error:
             raise ForerunError(f"cannot start a process for grammars: {error}") from error
 
@@ -59,12 +66,11 @@ class Sandbox:
     ) -> T:
         """Raises what the function raises, or `Exceeded`."""
         message = pickle.dumps((function, arguments, seconds, stack_bytes))
-        assert self._process.stdin and self._process.stdout
         try:
-            self._process.stdin.write(message)
-            self._process.stdin.flush()
-            error, result = pickle.load(self._process.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            self._channel.write(message)
+            self._channel.flush()
+            error, result = pickle.load(self._channel)
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
             status = self._process.wait()
             self.close()
             raise _cause_of(status) from None
@@ -77,13 +83,23 @@ class Sandbox:
         return answer
 
     def close(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._process.kill()
+        self._process.kill()
+        self._process.wait()
+        with contextlib.suppress(ConnectionError):  # from what it had yet to send
+            self._channel.close()
 
 
 _idle: list[Sandbox] = []
 _turns = threading.Semaphore(_MAX_SHARED)
-os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _start_afresh() -> None:
+    global _turns
+    _idle.clear()
+    _turns = threading.Semaphore(_MAX_SHARED)
+
+
+os.register_at_fork(after_in_child=_start_afresh)
 
 
 def run(function: Callable[..., T], *arguments: object, **limits: Any) -> T:
@@ -141,15 +157,17 @@ def serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     allow_memory()
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    channel.setblocking(True)
+    calls = channel.makefile("rb")
     while True:
-        function, arguments, seconds, stack_bytes = pickle.load(sys.stdin.buffer)
+        function, arguments, seconds, stack_bytes = pickle.load(calls)
         allow_seconds(seconds)
         threading.stack_size(stack_bytes)
         with ThreadPoolExecutor(1) as thread:
             answer = thread.submit(_answer, function, arguments).result()
         allow_seconds(0)
-        sys.stdout.buffer.write(answer)
-        sys.stdout.buffer.flush()
+        channel.sendall(answer)
 
 
 def _answer(function: Callable[..., object], arguments: tuple[object, ...]) -> bytes:

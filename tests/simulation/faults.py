@@ -86,12 +86,14 @@ class Vandal(Drafter):
 class LateWorker:
     """A grammar's worker in this process, whose answers come when the scenario releases them."""
 
-    def __init__(self, unanswered, grammars, shape):
-        self.unanswered, self.grammars, self.shape = unanswered, grammars, shape
+    def __init__(self, scenario, processes, shape):
+        self.unanswered, self.shape = scenario.unanswered, shape
+        self.grammars = scenario.intake.grammars
         self.replies = {}
 
     def mask(self, key, reply):
         if key not in self.replies:
+            self.grammars.prepare()
             matcher, _ = self.grammars.vocabulary.compile(grammar_of(self.shape), matchers._FULL)
             self.replies[key] = matcher, 0
         matcher, taken = self.replies[key]

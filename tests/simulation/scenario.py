@@ -68,7 +68,7 @@ def simulate(zoo, seed):
         patch("forerun.engine.recovery._PROBE_SECONDS", 0),
         patch(
             "forerun.sampling.grammar.Worker",
-            functools.partial(faults.LateWorker, scenario.unanswered),
+            functools.partial(faults.LateWorker, scenario),
         ),
         patch.object(Budget, "is_spent", property(lambda _: scenario.is_budget_spent)),
     ):

@@ -150,6 +150,7 @@ class Choice:
             tokens,
             self.prompt_length,
             self.length_limit,
+            compiled.vocab_size,
             self.params,
             self.seed,
             self.job.sampler.under(lookahead),

@@ -154,20 +154,9 @@ class Engine:
         drafts = []
         for choice, _, _ in chunks:
             draft, table = proposed.get(choice) or Draft.empty(choice.tokens[-1]), choice.table
-            if not self._is_in_vocabulary(draft):
-                draft = Draft.empty(choice.tokens[-1])
             room = self.runner.pool.grow_towards(table, table.cached + len(draft.tokens))
             drafts.append(draft.head(room - table.cached))
         return drafts
-
-    def _is_in_vocabulary(self, draft: Draft) -> bool:
-        """Not every device checks the rows that it embeds."""
-        size = self.runner.model.vocab_size
-        for token, drafter in zip(draft.tokens, draft.drafters, strict=True):
-            if not 0 <= token < size:
-                self.speculator.switch_off(drafter, IndexError(f"there is no token {token}"))
-                return False
-        return True
 
     def _slots(self, chunks: Sequence[Chunk], drafts: Sequence[Draft]) -> list[Slot]:
         slots, rows = [], 0

@@ -32,6 +32,7 @@ class Compiled:
     """What is worked out from a request before it reaches the engine's thread, once for all its
     choices. All but `prompt` also serves the other prompts that have the same options."""
 
+    vocab_size: int
     biases: Biases
     stop: StopStrings
     grammar: Grammar | None
@@ -98,6 +99,7 @@ class Intake:
         else:
             shape = params.structured_outputs
             compiled = Compiled(
+                self.vocab_size,
                 Biases(params.logit_bias or {}, request.stop_ids),
                 StopStrings(params.stop),
                 self.grammars.compile(shape) if shape else None,

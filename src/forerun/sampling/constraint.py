@@ -87,10 +87,14 @@ class Constraint:
         if self._known == len(tokens):
             return None
         self._known = len(tokens)
-        if mask := self._mask_here(tokens, ()):
-            self._next = mask
-            return None
-        self._next = self._grammar.worker.mask(self._key, tokens[self._prompt_length :])
+        try:
+            if mask := self._mask_here(tokens, ()):
+                self._next = mask
+                return None
+            self._next = self._grammar.worker.mask(self._key, tokens[self._prompt_length :])
+        except Exception as error:  # it is this reply's alone, and `check` raises it
+            self._next = Future()
+            self._next.set_exception(error)
         return self._next
 
     def is_ready(self, tokens: Sequence[int]) -> bool:

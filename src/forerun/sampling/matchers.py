@@ -12,23 +12,32 @@ from llguidance import LLMatcher
 
 from forerun import sandbox
 from forerun.config import StructuredOutputsParams
-from forerun.text.lark import grammar_of, unenforceable
+from forerun.text.lark import grammar_of, longest_lexeme, unenforceable
 
-# Within these, a call to a matcher takes about 0.1 ms, and under 0.1 s in the worst grammars that
-# we could write. Within llguidance's own it can take a minute. A schema of 200 tools fits.
-LIGHT = llguidance.LLParserLimits(
-    initial_lexer_fuel=50_000,
-    step_lexer_fuel=50_000,
-    step_max_items=10_000,
-    max_lexer_states=50_000,
-    max_grammar_size=100_000,
-    verbose_errors=False,
-)
+_LIGHT_STATES, _LIGHT_ITEMS = 50_000, 10_000
+_LIGHT_FORCED_BYTES = 400_000
 _FULL = llguidance.LLParserLimits(verbose_errors=False)
 _MAX_TOKEN_SECONDS = 0.5  # for a heavy grammar to take a token, or to give a mask
 _SPECIAL_MARK = b"\xff"  # llguidance's sign for a token that no text can match
 # All forced text is tokenized again for each mask and draft, which use only its first tokens.
 _MAX_EXACT_CHARACTERS = 1024
+
+
+def light_limits(lexeme_bytes: int) -> llguidance.LLParserLimits:
+    """Within these, a call to a matcher takes about 0.1 ms, and 0.1 s in the worst grammars that we
+    could write. Within llguidance's own it can take a minute. A schema of 200 tools fits.
+
+    No limit counts forced text, all of which one call works out. But each of its lexemes takes an
+    item, and each byte of a lexeme a state."""
+    items = _LIGHT_FORCED_BYTES // min(lexeme_bytes, _LIGHT_STATES)
+    return llguidance.LLParserLimits(
+        initial_lexer_fuel=50_000,
+        step_lexer_fuel=50_000,
+        step_max_items=min(items, _LIGHT_ITEMS),
+        max_lexer_states=_LIGHT_STATES,
+        max_grammar_size=100_000,
+        verbose_errors=False,
+    )
 
 
 class Vocabulary:
@@ -97,22 +106,22 @@ def _summary(error: str) -> str:
     return "".join([first[:300], *causes[:1]])
 
 
-def screen(shape: StructuredOutputsParams) -> str | None:
-    """In a sandbox: the grammar, if it is within the light limits."""
+def screen(shape: StructuredOutputsParams) -> tuple[str, int] | None:
+    """In a sandbox: the grammar and its longest lexeme, if it is within the light limits."""
     grammar = grammar_of(shape)
     text = LLMatcher.grammar_from_lark(grammar)
-    if not LLMatcher.validate_grammar(text, limits=LIGHT):
-        return grammar
+    if not LLMatcher.validate_grammar(text, limits=light_limits(1)):
+        return grammar, longest_lexeme(grammar)
     if error := LLMatcher.validate_grammar(text, limits=_FULL):
         raise unenforceable(_summary(error))
     return None
 
 
 class Heavy:
-    """In a sandbox of its own: one grammar, and a matcher for each reply that follows it."""
+    """In a sandbox: one grammar at a time, and a matcher for each reply that follows it."""
 
     _vocabulary: Vocabulary
-    _start: LLMatcher
+    _start: LLMatcher | None
     _replies: dict[int, tuple[LLMatcher, int]]  # each with the count of tokens that it has taken
 
     @classmethod
@@ -125,14 +134,15 @@ class Heavy:
 
     @classmethod
     def compile(cls, shape: StructuredOutputsParams) -> bytes:
+        cls._replies, cls._start = {}, None
         cls._start, mask = cls._vocabulary.compile(grammar_of(shape), _FULL)
-        cls._replies = {}
         return mask
 
     @classmethod
     def mask(cls, key: int, reply: Sequence[int], ended: Collection[int]) -> bytes:
         """`reply` only grows from one call with this key to the next."""
         os.nice(10)  # this thread: the engine's would all wait for one that it displaced
+        assert cls._start
         for other in ended:
             cls._replies.pop(other, None)
         matcher, taken = cls._replies.get(key) or (cls._start.deep_copy(), 0)

@@ -1,7 +1,10 @@
 """The routes."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -29,6 +32,7 @@ from forerun.server.wire import Json
 
 A = TypeVar("A", bound=Addressed)
 
+_MAX_COMPILING = 8
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 
@@ -87,6 +91,9 @@ class _Routes:
         self._intake = intake
         self._model = model
         self._validator = Validator()
+        # Threads of their own, since grammars can wait for seconds. One whose client has left
+        # drops out of their queue.
+        self._compilers = ThreadPoolExecutor(_MAX_COMPILING, "forerun-compile")
         self._bodies: list[type[Addressed]] = []
         self._card = {
             "id": model,
@@ -97,14 +104,22 @@ class _Routes:
         }
 
     def generating(self, path: str, endpoint: Endpoint) -> None:
-        def reply_to(data: bytes) -> Reply:
-            return endpoint.reply_to(self._parse(endpoint.schema, data), self._intake, self._model)
+        def begin(data: bytes) -> Reply | Callable[[], Reply]:
+            fields = self._parse(endpoint.schema, data)
+            rest = partial(endpoint.reply_to, fields, self._intake, self._model)
+            return rest if fields.may_need_a_grammar() else rest()
+
+        async def prepare(data: bytes) -> Reply:
+            reply = await run_in_threadpool(begin, data)
+            if isinstance(reply, Reply):
+                return reply
+            return await asyncio.wrap_future(self._compilers.submit(reply))
 
         async def generate(request: Request) -> Response:
             self._check_alive()
             self._dispatcher.check_room()
             data = await body.read(request)
-            return Exchange(lambda: reply_to(data), self._dispatcher, self.metrics)
+            return Exchange(partial(prepare, data), self._dispatcher, self.metrics)
 
         self._post(path, endpoint.schema, generate)
 

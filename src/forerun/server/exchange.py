@@ -1,7 +1,7 @@
 """Carries one generating request from its body to its last byte, or to its client's leaving."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain, islice
 
 from starlette.concurrency import run_in_threadpool
@@ -28,11 +28,11 @@ _STREAM_HEADERS = [
 
 
 class Exchange(Response):
-    """`prepare` tokenizes and compiles, so it runs in a thread. What it raises is answered as an
-    error, since nothing has been sent by then."""
+    """`prepare` tokenizes and compiles, in threads. What it raises is answered as an error, since
+    nothing has been sent by then."""
 
     def __init__(
-        self, prepare: Callable[[], Reply], dispatcher: Dispatcher, metrics: Metrics
+        self, prepare: Callable[[], Awaitable[Reply]], dispatcher: Dispatcher, metrics: Metrics
     ) -> None:
         super().__init__()
         self._prepare = prepare
@@ -55,7 +55,7 @@ class Exchange(Response):
             answering.result()
 
     async def _answer(self) -> None:
-        reply = await run_in_threadpool(self._prepare)
+        reply = await self._prepare()
         note(self._scope, id=reply.id)
         self._gathered = Gathered(results_alone=reply.is_streamed and not reply.repeats_itself)
         await (self._stream if reply.is_streamed else self._gather)(reply)

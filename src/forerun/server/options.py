@@ -166,6 +166,9 @@ class Options(Addressed):
     def reply_format(self) -> tuple[str, Format | None]:
         """The field in which OpenAI's own API asks for JSON on this route, and its value."""
 
+    def may_need_a_grammar(self) -> bool:
+        return bool(self._constraints() or getattr(self, "tools", None))
+
     def field_of(self, option: str | None) -> str | None:
         """The field of this request that an option of the engine came from."""
         if option == "structured_outputs":

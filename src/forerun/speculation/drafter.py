@@ -26,6 +26,7 @@ class Reply:
     tokens: list[int]  # the prompt, then the reply so far
     prompt_length: int
     length_limit: int
+    vocab_size: int
     params: SamplingParams
     seed: int
     sampler: Sampler

@@ -126,7 +126,7 @@ class Speculator:
                 try:
                     drafter.forget(reply)
                 except Exception as error:
-                    self.switch_off(drafter.name, error)
+                    self._switch_off(drafter.name, error)
         self._replies.pop(source, None)
 
     def reply_of(self, source: Source) -> Reply:
@@ -135,9 +135,7 @@ class Speculator:
             return reply
         return self._replies.setdefault(source, source.view())
 
-    def switch_off(self, name: str, error: BaseException) -> None:
-        if not any(it and it.name == name for it in (*self.drafters, self.model)):
-            return
+    def _switch_off(self, name: str, error: BaseException) -> None:
         _log.warning("the %s drafter is switched off, since it raised %s", name, describe(error))
         self._trees = {}
         self.drafters = [drafter for drafter in self.drafters if drafter.name != name]
@@ -150,12 +148,12 @@ class Speculator:
     def _blame(self, error: Exception) -> None:
         """A lookup is named by its error. Any other is the model's, or else the planner's own."""
         if isinstance(error, DrafterError):
-            self.switch_off(str(error), error.__cause__ or error)
+            self._switch_off(str(error), error.__cause__ or error)
         elif self.model:
-            self.switch_off(self.model.name, error)
+            self._switch_off(self.model.name, error)
         else:
             for drafter in self.drafters:
-                self.switch_off(drafter.name, error)
+                self._switch_off(drafter.name, error)
 
     def _propose(
         self, sources: Sequence[Source], load: Load, spare_rows: int

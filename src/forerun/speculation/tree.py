@@ -81,6 +81,9 @@ class Tree:
                 if (cursor := parent.after(path[-1]) if path else parent) is None:
                     continue
                 node.cursors[name], own = cursor, cursor.guesses()
+                for token, _ in own:  # not every device checks the rows that it embeds
+                    if not 0 <= token < self.reply.vocab_size:
+                        raise IndexError(f"there is no token {token}")
                 if grammar:
                     own = [guess for guess in own if grammar.allows(tokens, path, guess[0])]
                 if own:
