@@ -83,6 +83,11 @@ auto field(std::vector<T> Batch::* member) {
 
 void bind_preprocess(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
+      .def("set_sliding",
+           [](Batch& batch, const Batch& sliding) {
+             require(sliding.tokens == batch.tokens, "the sliding batch has other tokens");
+             batch.sliding = std::make_shared<Batch>(sliding);
+           })
       .def_ro("tree_depth", &Batch::tree_depth)
       .def_prop_ro("ids", field(&Batch::ids))
       .def_prop_ro("slot_of_token", field(&Batch::slot_of_token))
@@ -245,7 +250,17 @@ void bind_program(nb::module_& module) {
       .def("recall", &Program::recall)
       .def("remember", &Program::remember)
       .def("store", &Program::store)
-      .def("attention", &Program::attention)
+      .def("attention",
+           [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale) {
+             return program.attention(qkv, cache, layer, scale, false);
+           })
+      .def("sliding_attention",
+           [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale) {
+             return program.attention(qkv, cache, layer, scale, true);
+           })
+      .def("add", &Program::add)
+      .def("scale", &Program::scale)
+      .def("geglu", &Program::geglu)
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("result_shape", &Program::result_shape)

@@ -96,9 +96,11 @@ struct Kernels {
   MatrixKernels matrix[7];  // by Format
   MatrixKernels long_int8;  // in int8's place, for a matrix whose inputs fill its blocks
   void (*expand_q6_k)(const uint8_t* blocks, size_t count, float* weights);
-  CacheKernels cache[2];    // Format::f32 and Format::f16
+  CacheKernels cache[2];  // Format::f32 and Format::f16
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int width,
                    float* output);
+  // `input` is `width` gates and then as many values.
+  void (*geglu)(const float* input, int width, float* output);
   // `turn` is the cosines and then the sines.
   void (*rotate_halves)(float* head, const float* turn, int pairs);
   void (*rotate_neighbours)(float* head, const float* turn, int pairs);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 namespace forerun {
@@ -59,6 +60,9 @@ struct Batch {
   int page_columns = 0;
   std::vector<int32_t> pages;          // [slots, page_columns]
   std::vector<int32_t> cache_entries;  // where each token's key and value go; empty with no pages
+
+  // The same tokens with the pages and the window of sliding layers, if the model has any.
+  std::shared_ptr<const Batch> sliding;
 };
 
 Batch preprocess(const SlotTable& table);

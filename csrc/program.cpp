@@ -14,10 +14,11 @@ Program::Value Program::use(int value) {
   return values_[value];
 }
 
-void Program::use(const std::shared_ptr<KvCache>& cache, int layer) {
+void Program::use(const std::shared_ptr<KvCache>& cache, int layer, bool sliding) {
   require(&cache->cpu() == cpu_.get(), "the cache belongs to another backend");
   require(layer >= 0 && layer < cache->layers(), "the cache has no such layer");
-  if (std::find(caches_.begin(), caches_.end(), cache) == caches_.end()) caches_.push_back(cache);
+  auto& caches = sliding ? sliding_caches_ : caches_;
+  if (std::find(caches.begin(), caches.end(), cache) == caches.end()) caches.push_back(cache);
 }
 
 int Program::record(const char* kind, int width, bool only_outputs, decltype(Operation::run) run) {
@@ -188,16 +189,53 @@ void Program::store(int kv, std::shared_ptr<KvCache> cache, int layer) {
          [=, this](const Batch& batch, int, float*) { cache->store(layer, batch, data(kv), 0); });
 }
 
-int Program::attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale) {
+int Program::attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
+                       bool sliding) {
   const Value value = use(qkv);
-  use(cache, layer);
+  use(cache, layer, sliding);
   const int query_heads = value.width / cache->head_dim() - 2 * cache->heads();
   require(!value.only_outputs && value.width % cache->head_dim() == 0 && query_heads > 0 &&
               query_heads % cache->heads() == 0,
           "attention's input does not fit the cache");
   return record("attention", query_heads * cache->head_dim(), false,
                 [=, this](const Batch& batch, int, float* result) {
-                  cache->attend(layer, batch, data(qkv), query_heads, scale, result);
+                  cache->attend(layer, sliding ? *batch.sliding : batch, data(qkv), query_heads,
+                                scale, result);
+                });
+}
+
+int Program::add(int left, int right) {
+  const Value first = use(left), second = use(right);
+  require(first.width == second.width && first.only_outputs == second.only_outputs,
+          "added values need the same shape");
+  const size_t width = first.width;
+  return record("other", first.width, first.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  cpu_->for_rows(rows, first.width, [&](size_t row) {
+                    const float *x = data(left) + row * width, *y = data(right) + row * width;
+                    std::transform(x, x + width, y, result + row * width, std::plus());
+                  });
+                });
+}
+
+int Program::scale(int x, float factor) {
+  const Value value = use(x);
+  return record("other", value.width, value.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  std::transform(data(x), data(x) + size_t(rows) * value.width, result,
+                                 [=](float each) { return each * factor; });
+                });
+}
+
+int Program::geglu(int x) {
+  const Value value = use(x);
+  require(value.width % 2 == 0, "a gate and its values need the same width");
+  const int width = value.width / 2;
+  return record("other", width, value.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  cpu_->for_rows(rows, value.width, [&](size_t row) {
+                    cpu_->kernels.geglu(data(x) + row * value.width, width, result + row * width);
+                  });
                 });
 }
 
@@ -245,6 +283,8 @@ void Program::check(const Batch& batch, const PassInputs& inputs) const {
     require(batch.ids[token] >= 0 && batch.ids[token] < vocabulary_,
             "a token id lies outside the vocabulary");
   for (const auto& cache : caches_) cache->check(batch);
+  require(sliding_caches_.empty() || batch.sliding, "the batch has no pages for sliding layers");
+  for (const auto& cache : sliding_caches_) cache->check(*batch.sliding);
 }
 
 double Program::run(const Batch& batch, const PassInputs& inputs, float* result,

@@ -42,7 +42,10 @@ class Program {
   int recall(std::shared_ptr<States> states);
   void remember(int x, std::shared_ptr<States> states);
   void store(int kv, std::shared_ptr<KvCache> cache, int layer);
-  int attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale);
+  int attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale, bool sliding);
+  int add(int left, int right);
+  int scale(int x, float factor);
+  int geglu(int x);
   int output_rows(int x);
   // Ends the recording, and gives each value a buffer that no live value has.
   void finish(int result);
@@ -72,7 +75,7 @@ class Program {
   };
 
   Value use(int value);
-  void use(const std::shared_ptr<KvCache>& cache, int layer);
+  void use(const std::shared_ptr<KvCache>& cache, int layer, bool sliding = false);
   void check(const Batch& batch, const PassInputs& inputs) const;
   int record(const char* kind, int width, bool only_outputs, decltype(Operation::run) run);
   const float* data(int value) const { return values_[value].data; }
@@ -86,7 +89,7 @@ class Program {
   PassInputs inputs_;
   std::shared_ptr<States> recalled_, remembered_;
   int expert_layers_ = 0, experts_read_ = 0;
-  std::vector<std::shared_ptr<KvCache>> caches_;
+  std::vector<std::shared_ptr<KvCache>> caches_, sliding_caches_;
   int vocabulary_ = 0;
 };
 

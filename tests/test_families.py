@@ -108,7 +108,7 @@ def test_quantized(folders, family):
     assert int8 < 0.1 and int8 < int4 < 1
 
 
-@pytest.mark.parametrize("family", NEWER)
+@pytest.mark.parametrize("family", [it for it in NEWER if "gemma" not in it])  # see test_gemma.py
 def test_the_spellings_of_transformers_4(folders, tmp_path, family):
     config = config_of(folders[family])
     old = config.pop("rope_parameters") | {"rope_theta": 1_000_000, "rope_scaling": None}

@@ -12,7 +12,7 @@ MIXTURES = [family for family in FAMILIES if family.endswith("_moe")]
 CASES = [
     *((family, None) for family in NEWER),
     *((family, quantization) for family in MIXTURES for quantization in ("int8", "int4")),
-    *zip([f for f in NEWER if f not in MIXTURES], ["int8", "int4"] * 2, strict=True),
+    *zip([f for f in NEWER if f not in MIXTURES], ["int8", "int4"] * 2 + ["int8"], strict=True),
 ]
 
 

@@ -37,6 +37,14 @@ def logprobs(model, text=None, **options):
     return np.array([row[id].logprob for row, id in rows])
 
 
+# A GGUF can hold neither another pattern of layers nor another scale.
+GEMMA = {"num_hidden_layers": 7, "layer_types": None, "query_pre_attn_scalar": 32}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+}
+
+
 def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}}
 
@@ -53,7 +61,10 @@ def fixed(**options):
 @pytest.mark.parametrize(
     ("family", "shape"),
     [
-        *((family, {}) for family in ARCHITECTURES),
+        *((family, {}) for family in ARCHITECTURES if family != "gemma3_text"),
+        ("gemma3_text", GEMMA),
+        ("gemma3_text", GEMMA | {"rope_parameters": GEMMA_ROPES}),
+        ("gemma3_text", GEMMA | {"num_hidden_layers": 62, "query_pre_attn_scalar": 16}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "vocab_size": 333}),
         ("llama", {"tie_word_embeddings": True, **rope("linear", factor=4.0)}),
         ("qwen3", rope("yarn", factor=8.0, **SHORT)),

@@ -18,6 +18,7 @@ ARCHITECTURES = {
     "ernie4_5": "ernie4_5",
     "ernie4_5_moe": "ernie4_5-moe",
     "glm4_moe": "glm4moe",
+    "gemma3_text": "gemma3",
 }
 _KEYS = {
     "context_length": ["max_position_embeddings"],
@@ -100,13 +101,15 @@ def blocks(weights, kind):
 
 def convert(folder, pre="gpt-2"):
     config = json.loads((folder / "config.json").read_text())
-    config |= config.get("rope_parameters", {})
+    rope = config.get("rope_parameters", {})
+    config |= rope.get("full_attention", rope)
     architecture = ARCHITECTURES[config["model_type"]]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     head_layers = config.get("num_nextn_predict_layers", 0) if architecture == "glm4moe" else 0
     own = {key: config[name] for key, names in _KEYS.items() for name in names if name in config}
     own |= {
         "block_count": config["num_hidden_layers"] + head_layers,
+        "rope.freq_base_swa": rope.get("sliding_attention", {}).get("rope_theta"),
         "nextn_predict_layers": head_layers or None,
         "rope.dimension_count": int(head_dim * config.get("partial_rotary_factor", 1)),
     }
@@ -156,6 +159,8 @@ def _tensors(folder, architecture, layers, head_dim):
         if architecture == "llama" and re.search("[qk]_proj", name):
             halves = weights.reshape(-1, 2, head_dim // 2, *weights.shape[1:])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            weights = weights + 1
         if expert := re.fullmatch(r"(.*experts)\.(\d+)(\..*)", name):
             experts.setdefault(expert[1] + expert[3], {})[int(expert[2])] = weights
         else:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from tiny_models import _random_weight, write_tiny
+from tiny_models import random_weight, write_tiny
 
 EAGLE_TARGET_LAYERS = 8  # so that the default taps, 2, 4 and 5, all differ
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -52,8 +52,8 @@ def write_with_mtp(family, folder, **overrides):
     shapes = {
         name.replace(like, block): each.shape for name, each in stored.items() if like in name
     } | {f"{projection}.weight": (hidden, 2 * hidden)}
-    head = {name: _random_weight(name, shape, generator) for name, shape in shapes.items()}
-    head |= {f"{name}.weight": _random_weight("norm.weight", hidden, generator) for name in norms}
+    head = {name: random_weight(name, shape, generator) for name, shape in shapes.items()}
+    head |= {f"{name}.weight": random_weight("norm.weight", hidden, generator) for name in norms}
     edit_config(folder, num_nextn_predict_layers=1, num_mtp_layers=1)
     return edit_tensors(folder, head)
 
@@ -137,7 +137,7 @@ class Eagle3Reference(nn.Module):
         generator = torch.Generator().manual_seed(seed)
         for name, tensor in self.named_parameters():
             kind = "norm.weight" if "norm" in name else name
-            tensor.data = _random_weight(kind, tensor.shape, generator)
+            tensor.data = random_weight(kind, tensor.shape, generator)
         self.ids = torch.randperm(size, generator=generator)[:draft_vocab_size].sort().values
 
     def first_states(self, target, ids):

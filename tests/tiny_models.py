@@ -65,6 +65,13 @@ _OWN: dict[str, dict[str, Any]] = {
         "routed_scaling_factor": 2.5,
         "num_mtp_layers": 0,
     },
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 21,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
 }
 FAMILIES = list(_OWN)
 
@@ -109,7 +116,8 @@ def write_tiny(
     generator = torch.Generator().manual_seed(seed)
     router_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
     for name, tensor in [*model.named_parameters(), *router_biases]:
-        tensor.data = _random_weight(name, tensor.shape, generator)
+        tensor.data = random_weight(name, tensor.shape, generator)
+        tensor.data -= int("gemma" in family and name.endswith("norm.weight"))  # it adds 1
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return write_tiny_tokenizer(Path(folder))
 
@@ -118,7 +126,7 @@ def write_tiny_llama(folder: Path | str, **options: Any) -> Path:
     return write_tiny("llama", folder, **options)
 
 
-def _random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+def random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
     """The usual initial values give flat logits and flat attention, which hide most faults."""
     noise = torch.randn(shape, generator=generator)
     if name.endswith("norm.weight"):

@@ -19,6 +19,16 @@ FORERUN_INLINE Floats exponential(Floats x) {
 
 FORERUN_INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
 
+// GELU's tanh form, since (1 + tanh(z)) / 2 is the sigmoid of 2z.
+void geglu(const float* input, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    const Floats x = load_some(input + i, left);
+    const Floats gelu = x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+    store_some(output + i, gelu * load_some(input + width + i, left), left);
+  }
+}
+
 void rms_norm(const float* input, const float* weight, float epsilon, int width, float* output) {
   Floats squares{};
   for (int i = 0; i < width; i += kLanes) {

@@ -91,6 +91,7 @@ const Kernels FORERUN_TABLE = {
     expand_q6_k,
     {kCache<float>, kCache<uint16_t>},
     rms_norm,
+    geglu,
     rotate_halves,
     rotate_neighbours,
     argmax,

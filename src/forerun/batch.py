@@ -1,7 +1,7 @@
 """What goes into the pre-process, and what comes out. docs/preprocess.md gives the contract."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -35,6 +35,7 @@ class SlotTable:
     pages: NDArray[np.int32]
     window: int  # keys that a token sees, itself included; 0 for all
     first_seen: int  # the lowest position that any token sees
+    sliding: "SlotTable | None" = None  # the same slots, for a model's sliding layers
 
     @classmethod
     def of(cls, slots: Sequence[Slot], window: int = 0, first_seen: int = 0) -> "SlotTable":
@@ -53,6 +54,10 @@ class SlotTable:
             window=window,
             first_seen=first_seen,
         )
+
+    def with_sliding(self, pages: Sequence[Sequence[int]], window: int) -> "SlotTable":
+        """A page that lies wholly behind the window is never read, and may be any page."""
+        return replace(self, sliding=replace(self, pages=_padded(pages, np.int32), window=window))
 
 
 def _padded(rows: Sequence[Sequence[int]], dtype: type[np.integer]) -> NDArray[Any]:

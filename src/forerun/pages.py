@@ -86,14 +86,14 @@ class PagePool:
     def grow(self, table: PageTable, tokens: int) -> bool:
         """Makes room for `tokens` in all, or changes nothing."""
         missing = pages_for(tokens) - len(table.pages)
-        if missing > self.available:
+        if missing > self._room(table):
             return False
         table.pages += [self._take() for _ in range(missing)]
         return True
 
     def grow_towards(self, table: PageTable, tokens: int) -> int:
         """Makes room for as many of `tokens` as pages allow, and returns that many."""
-        tokens = min(tokens, (len(table.pages) + self.available) * PAGE_TOKENS)
+        tokens = min(tokens, (len(table.pages) + self._room(table)) * PAGE_TOKENS)
         self.grow(table, tokens)
         return tokens
 
@@ -101,9 +101,7 @@ class PagePool:
         """Records that `tokens[:cached]` are stored, and gives back pages that only drafts used."""
         table.cached = cached
         while self._idle_limit and table.published < cached // PAGE_TOKENS:
-            name, page = table.digest(tokens, table.published), table.pages[table.published]
-            if self._page_named.setdefault(name, page) == page:
-                self._name_of[page] = name
+            self._publish(table.digest(tokens, table.published), table.pages[table.published])
             table.published += 1
         self.trim(table, len(tokens))
 
@@ -126,13 +124,24 @@ class PagePool:
     def _start(self, table: PageTable, shared: list[int], tokens: int) -> bool:
         if pages_for(tokens) - sum(page in self._holders for page in shared) > self.available:
             return False
+        self._share_pages(table, shared)
+        return self.grow(table, tokens)
+
+    def _share_pages(self, table: PageTable, shared: list[int]) -> None:
         for page in shared:
             self._idle.pop(page, None)
             self._holders[page] += 1
         table.pages = shared
         table.published = len(shared)
         table.cached = len(shared) * PAGE_TOKENS
-        return self.grow(table, tokens)
+
+    def _room(self, table: PageTable) -> int:
+        """The pages that this table may still take."""
+        return self.available
+
+    def _publish(self, name: bytes, page: int) -> None:
+        if self._page_named.setdefault(name, page) == page:
+            self._name_of[page] = name
 
     def _take(self) -> int:
         if self._free:

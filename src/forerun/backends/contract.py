@@ -136,6 +136,20 @@ class Ops(Protocol):
         """Only the rows that need logits."""
 
 
+class OptionalOps(Ops, Protocol):
+    """A backend may lack any of these. It is then refused for the models that use it."""
+
+    def add(self, left: Tensor, right: Tensor) -> Tensor: ...
+
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    def geglu(self, x: Tensor) -> Tensor:
+        """GELU of the left half, in its tanh form, times the right half."""
+
+    def sliding_attention(self, qkv: Tensor, cache: Cache, layer: int, scale: float) -> Tensor:
+        """`attention`, with the pages and the window of the slot table's `sliding`."""
+
+
 class Adjustments(NamedTuple):
     """Changes to logits before a draw: the biases, then the penalties, then the mask."""
 

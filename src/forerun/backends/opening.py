@@ -1,9 +1,9 @@
 """From the name of a device to its backend. Only the one that is asked for gets imported."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from forerun.backends.contract import Backend
+from forerun.backends.contract import Backend, Ops, Tensor
 from forerun.backends.cpu.backend import CpuBackend
 from forerun.config.checks import suggestion
 from forerun.errors import DeviceError, ForerunError, OptionError, needing_extra, one_line
@@ -53,3 +53,16 @@ def _outside(source: str, device: str) -> Iterator[None]:
     except Exception as error:  # another package can raise anything
         reason = f"{type(error).__name__}: {one_line(error)}"
         raise DeviceError(f"{source} cannot open {device}: {reason}") from error
+
+
+def missing_operations(backend: Backend, names: Collection[str]) -> list[str]:
+    """Those of these optional operations that it lacks."""
+    missing: list[str] = []
+
+    def inspect(ops: Ops) -> Tensor:
+        missing.extend(name for name in names if not hasattr(ops, name))
+        return ops.input(1)
+
+    if names:
+        backend.record(inspect)
+    return missing

@@ -20,6 +20,7 @@ class Case(NamedTuple):
     cached: int  # before the rows that are checked
     window: int = 0
     first_seen: int = 0
+    sliding: bool = False  # the window and the pages are those of `sliding_attention`
 
 
 CASES = {
@@ -27,6 +28,7 @@ CASES = {
     "f32 cache": Case("f32", 3, 1, 24, 121, first_seen=1),
     "window": Case("f16", 2, 2, 64, 250, window=70),
 }
+SLIDING = Case("f16", 4, 1, 64, 250, window=70, sliding=True)
 _ROWS = 12
 _PARENTS = [-1, 0, 0, 2, 1, 2, 5, 3, 6, 8, 4, 9, 11, 12, 7, 13, 15, 16, 17]
 _PATH = [0, 2, 5, 6, 8, 9, 11, 12, 13, 15, 16, 17]  # the tree's rows that hold the sequence
@@ -40,8 +42,9 @@ class _Rig:
         )
         self.query_width, kv_width = case.heads * case.head_dim, 2 * case.kv_heads * case.head_dim
         self.width, self.scale = self.query_width + kv_width, case.head_dim**-0.5
+        operation = "sliding_attention" if case.sliding else "attention"
         self._attend = backend.record(
-            lambda ops: ops.attention(ops.input(self.width), cache, 1, self.scale)
+            lambda ops: getattr(ops, operation)(ops.input(self.width), cache, 1, self.scale)
         )
 
         def store(ops: Ops) -> Tensor:
@@ -56,6 +59,9 @@ class _Rig:
 
     def attend(self, rows: Floats, *slots: Slot) -> Floats:
         table = SlotTable.of(slots, self._case.window, self._case.first_seen)
+        if self._case.sliding:  # the full layers have other pages, and no window
+            table = SlotTable.of([it._replace(pages=[0] * len(it.pages)) for it in slots])
+            table = table.with_sliding([it.pages for it in slots], self._case.window)
         return self._attend(self._backend.preprocess(table), rows).numpy().copy()
 
 

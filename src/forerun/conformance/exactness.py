@@ -47,6 +47,8 @@ MODELS = {
         {"model_type": "glm4_moe", **_EXPERTS}, "float32", None, 0.01
     ),
 }
+_SLIDING = {"head_dim": 16, "sliding_window": 20, "sliding_window_pattern": 2}
+GEMMA = Model({"model_type": "gemma3_text", **_SLIDING}, "bfloat16", None, 0.03)
 
 
 def check_exactness(device: str, threads: int | None, model: Model) -> float:

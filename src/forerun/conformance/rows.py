@@ -1,10 +1,11 @@
 """The pre-process, and the operations that take no weights of a matrix."""
 
 import random
+from typing import Any, cast
 
 import numpy as np
 
-from forerun.backends.contract import Backend, Links, Ops, Tensor
+from forerun.backends.contract import Backend, Links, Ops, OptionalOps, Tensor
 from forerun.batch import Slot, SlotTable
 from forerun.conformance import twins
 from forerun.conformance.checking import close, noise, rowwise, same, steady
@@ -60,6 +61,16 @@ def check_norms(backend: Backend) -> float:
         [twins.rms_norm(x[:, :72].reshape(21, 3, 24), own, 0.5).reshape(21, 72), x[:, 72:]]
     )
     return max(error, close("norm_heads", steady(heads, x), expected, _TOLERANCE))
+
+
+def check_arithmetic(backend: Backend) -> float:
+    def summed(ops: Any, x: Tensor) -> Tensor:
+        return ops.add(ops.scale(x, 2.5), x)
+
+    x = noise(21, 2200) * 4
+    error = close("add and scale", steady(rowwise(backend, summed, 2200), x), 3.5 * x, _TOLERANCE)
+    gated = rowwise(backend, lambda ops, x: cast(OptionalOps, ops).geglu(x), 2200)
+    return max(error, close("geglu", steady(gated, x), twins.geglu(x), _TOLERANCE))
 
 
 def check_rope(backend: Backend, interleaved: bool) -> float:

@@ -6,9 +6,11 @@ from functools import partial
 from typing import NamedTuple
 
 from forerun.backends import open_backend
+from forerun.backends.opening import missing_operations
 from forerun.conformance import attention, draws, exactness, products, rows
 from forerun.conformance.checking import Mismatch
 from forerun.conformance.stored import KINDS
+from forerun.models.families.gemma import Gemma3
 
 Check = Callable[[], float | None]  # gives its error beside the twin, or None if it allows none
 
@@ -41,6 +43,14 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
     checks["logprobs"] = partial(draws.check_logprobs, backend)
     for name, model in exactness.MODELS.items():
         checks[f"exactness, {name}"] = partial(exactness.check_exactness, device, threads, model)
+    if not missing_operations(backend, Gemma3.optional_operations):
+        checks["add, scale, geglu"] = partial(rows.check_arithmetic, backend)
+        checks["attention, sliding"] = partial(
+            attention.check_attention, backend, attention.SLIDING
+        )
+        checks["exactness, Gemma 3"] = partial(
+            exactness.check_exactness, device, threads, exactness.GEMMA
+        )
     return checks
 
 

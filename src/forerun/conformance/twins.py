@@ -21,6 +21,12 @@ def gate(gates: Array, ups: Array) -> Array:
     return np.asarray(gates / (1 + np.exp(-gates)) * ups)
 
 
+def geglu(x: Array) -> Array:
+    gates, ups = np.split(x.astype(np.float64), 2, -1)
+    inner = (2 / np.pi) ** 0.5 * (gates + 0.044715 * gates**3)
+    return np.asarray(gates * (1 + np.tanh(inner)) / 2 * ups)
+
+
 def rope(heads: Array, angles: Array, interleaved: bool) -> Array:
     """Of [rows, heads, head_dim], by [rows, pairs]."""
     pairs, turned = np.arange(angles.shape[1]), heads.astype(np.float64)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +20,9 @@ ADAPTER = "adapter_config.json"
 HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")  # the keys that declare an MTP head
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
+# Where a multimodal model keeps its language model, and the parts that text does not need.
+_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -95,10 +99,12 @@ class Checkpoint(Settings):
             )
         if config is None:
             raise ModelError(f"{files.name} has no config.json")
+        if isinstance(text := config.get("text_config"), dict):
+            config = text | {key: value for key, value in config.items() if value is not None}
         super().__init__(files.name, config)
         self.files = files
         self.read_from = files.found
-        self._asked: set[str] = set()  # tensors, by their stored names
+        self._asked: set[str] = set()  # tensors
         self.converted_types: set[str] = set()  # that the user has been told load as int8
         self.generation_config = files.json("generation_config.json") or {}
 
@@ -118,15 +124,14 @@ class Checkpoint(Settings):
         return frozenset(ids)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._entries
+        return _text_name(name) in self._entries
 
     def unread(self) -> set[str]:
         """The stored tensors that nothing has asked for."""
         return self._entries.keys() - self._asked
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        self._asked.add(name)
-        entry = self._entries.get(name)
+        entry = self._ask(name)
         if entry is None:
             raise ModelError(f"{self.name}: the checkpoint has no tensor {name}")
         if entry.dtype not in _STORED_TYPES:
@@ -142,11 +147,14 @@ class Checkpoint(Settings):
         return FloatTensor(shape, _STORED_TYPES[entry.dtype], entry.path, entry.offset)
 
     def ids(self, name: str, size: int) -> np.ndarray:
-        self._asked.add(name)
-        entry = self._entries.get(name)
+        entry = self._ask(name)
         if entry is None or entry.dtype not in _ID_TYPES or entry.shape != (size,):
             raise ModelError(f"{self.name}: the checkpoint has no tensor {name} of {size} integers")
         return np.fromfile(entry.path, _ID_TYPES[entry.dtype], size, offset=entry.offset)
+
+    def _ask(self, name: str) -> _Entry | None:
+        self._asked.add(_text_name(name))
+        return self._entries.get(_text_name(name))
 
     @cached_property
     def _entries(self) -> dict[str, _Entry]:
@@ -166,6 +174,7 @@ class Checkpoint(Settings):
             raise ModelError(
                 f"{self.name}: weight_map in {_INDEX} must map tensors to .safetensors files"
             )
+        homes = {_text_name(name): at for name, at in homes.items() if not _NOT_TEXT.match(name)}
         headers = {shard: self._read_header(shard) for shard in sorted(set(homes.values()))}
         # An index can outlive a tensor, such as a tied lm_head. That matters only if it is needed.
         return {name: headers[at][name] for name, at in homes.items() if name in headers[at]}
@@ -185,6 +194,14 @@ class Checkpoint(Settings):
             raise ModelError(f"{self.name}: cannot read {shard}: {error}") from error
         header.pop("__metadata__", None)
         return {
-            name: _Entry(tuple(at["shape"]), at["dtype"], path, data_start + at["data_offsets"][0])
+            _text_name(name): _Entry(
+                tuple(at["shape"]), at["dtype"], path, data_start + at["data_offsets"][0]
+            )
             for name, at in header.items()
+            if not _NOT_TEXT.match(name)
         }
+
+
+def _text_name(name: str) -> str:
+    """The name that a tensor would have in a model of text alone."""
+    return _TEXT_PREFIX.sub("", name)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from forerun.backends.contract import Cache, Ops, Tensor
+from forerun.backends.contract import Cache, CacheShape, Ops, Tensor
 from forerun.models.attention import Attention, AttentionLayer, AttentionShape
 from forerun.models.feed_forward import Experts, FeedForward
 from forerun.models.settings import Settings
@@ -20,6 +21,13 @@ class Mtp:
     layer: str
     final_norm: str | None  # None for the target's own
     feed_forward: FeedForward
+
+
+class SlidingGroup(NamedTuple):
+    """The layers that attend to a window, in a model whose others see the whole context."""
+
+    window: int
+    cache_shape: CacheShape
 
 
 class Layer:
@@ -50,6 +58,11 @@ class Decoder:
 
     `feed_forward` gives each layer's, by its index.
     """
+
+    optional_operations: tuple[str, ...] = ()  # of `OptionalOps`, that `forward` uses
+    norm_offset = 0.0  # a norm's gain is its stored weight plus this
+    sliding_group: SlidingGroup | None = None
+    sliding_cache: Cache  # which its runner provides
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from forerun.errors import ModelError, one_line
 from forerun.models.decoder import Decoder
-from forerun.models.families import ernie, glm, llama, mistral, qwen
+from forerun.models.families import ernie, gemma, glm, llama, mistral, qwen
 from forerun.models.settings import Settings
 
 Family = Callable[[Settings], Decoder]
@@ -20,6 +20,9 @@ _BUILT_IN: dict[str, tuple[str, Family]] = {
     "ernie4_5": ("Ernie4_5ForCausalLM", ernie.ernie),
     "ernie4_5_moe": ("Ernie4_5_MoeForCausalLM", ernie.ernie_moe),
     "glm4_moe": ("Glm4MoeForCausalLM", glm.glm_moe),
+    "gemma3_text": ("Gemma3ForCausalLM", gemma.Gemma3),
+    "gemma3": ("Gemma3ForConditionalGeneration", gemma.Gemma3),
+    "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen.qwen3_vl),
 }
 _OLD_SPELLINGS: dict[str, Family] = {"Ernie4_5_ForCausalLM": ernie.ernie}  # in its first uploads
 _families = dict(_BUILT_IN.values()) | _OLD_SPELLINGS

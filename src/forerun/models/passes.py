@@ -29,7 +29,7 @@ class PassRunner(ABC):
     def _run(
         self, slots: Sequence[Slot], links: Links | None, rows: Floats | None = None
     ) -> Logits:
-        batch = self.backend.preprocess(SlotTable.of(slots, *self._visible))
+        batch = self.backend.preprocess(self._table(slots))
         start = time.perf_counter()
         try:
             self.in_pass = True
@@ -37,3 +37,6 @@ class PassRunner(ABC):
         finally:
             self.in_pass = False
             self.seconds += time.perf_counter() - start
+
+    def _table(self, slots: Sequence[Slot]) -> SlotTable:
+        return SlotTable.of(slots, *self._visible)

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from forerun.backends.contract import Backend, Format, Logits, Matrix, Ops, Tensor
-from forerun.batch import Slot
+from forerun.backends.opening import missing_operations
+from forerun.batch import Slot, SlotTable
 from forerun.config import EngineConfig
-from forerun.errors import InsufficientMemoryError, OptionError
+from forerun.errors import DeviceError, InsufficientMemoryError, OptionError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.heads.head import Head
@@ -14,6 +15,7 @@ from forerun.models.passes import PassRunner
 from forerun.models.unused import note_unused
 from forerun.models.weights import Progress, Quantization, Weights
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable, pages_for
+from forerun.sliding import SlidingPool
 
 _WORKING_BYTES = 128 << 20  # activations and logits
 _BITS = {None: 32.0, "int8": 8.125, "int4": 4.5}  # at least
@@ -39,8 +41,15 @@ class Runner(PassRunner):
                 f"{model.max_positions} tokens",
                 "max_model_len",
             )
+        if missing := missing_operations(backend, model.optional_operations):
+            raise DeviceError(
+                f"{checkpoint.name} cannot run on {config.device}, whose backend lacks the "
+                f"operation {' and '.join(missing)}"
+            )
         format: Format = "f32" if config.kv_cache_dtype == "float32" else "f16"
         self.page_bytes = backend.page_bytes(model.cache_shape, format)
+        sliding = model.sliding_group
+        self._sliding_bytes = backend.page_bytes(sliding.cache_shape, format) if sliding else 0
 
         # First from the config, so that a model that cannot fit is not downloaded.
         bits = min(_BITS[config.quantization], checkpoint.least_bits)
@@ -56,13 +65,18 @@ class Runner(PassRunner):
         self.weight_bytes = sum(part.bytes for part in parts)
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
         is_shared = bool(config.speculative_config.model) and not head  # with a draft model
-        pages = self._fit_pages(config, self.weight_bytes, is_shared)
+        pages, sliding_pages = self._fit_pages(config, self.weight_bytes, is_shared)
         for part in parts:
             part.load(on_load)
 
         # Unless the user sized the cache, it grows to keep at most one context of idle pages.
         idle_limit = pages if config.kv_cache_tokens else pages_for(self.max_len)
-        pool = PagePool(pages, idle_limit if config.enable_prefix_caching else 0)
+        idle_limit *= config.enable_prefix_caching
+        pool = PagePool(pages, idle_limit)
+        if sliding:
+            tokens = config.max_num_batched_tokens
+            pool = SlidingPool(pages, idle_limit, sliding.window, sliding_pages, tokens)
+            model.sliding_cache = backend.cache(sliding.cache_shape, format, sliding_pages)
         super().__init__(backend, pool, model.attention.kind.window)
         self.cache = backend.cache(model.cache_shape, format, pages)
         self.head, self.head_bytes = None, 0  # that the head's pass reads before its logits
@@ -114,37 +128,64 @@ class Runner(PassRunner):
         table.cached = source.cached
         return True
 
+    def _table(self, slots: Sequence[Slot]) -> SlotTable:
+        table, pool = super()._table(slots), self.pool
+        if isinstance(pool, SlidingPool):
+            return table.with_sliding(pool.attach(slots), pool.window)
+        return table
+
     def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.cache.copy(sources, targets)
+        if isinstance(self.pool, SlidingPool):
+            self.model.sliding_cache.copy(*map(self.pool.sliding_entries, (sources, targets)))
         if self.head:
             self.head.cache.copy(sources, targets)
 
-    def _fit_pages(self, config: EngineConfig, weight_bytes: int, is_shared: bool = False) -> int:
-        free = self.backend.free_memory()
+    def _fit_pages(
+        self, config: EngineConfig, weight_bytes: int, is_shared: bool = False
+    ) -> tuple[int, int]:
+        """The pages of the full layers, and of any sliding ones."""
+        free, context = self.backend.free_memory(), pages_for(self.max_len)
         spare = free - weight_bytes - _WORKING_BYTES
-        if spare < self.page_bytes:
+        sliding = self._most_sliding_pages(config, spare - context * self.page_bytes)
+
+        def cost(pages: int) -> int:
+            return pages * self.page_bytes + min(pages, sliding) * self._sliding_bytes
+
+        def affordable(budget: int) -> int:
+            beyond_sliding = (budget - sliding * self._sliding_bytes) // self.page_bytes
+            return max(budget // (self.page_bytes + self._sliding_bytes), beyond_sliding)
+
+        if spare < cost(1):
             smaller = {None: "int8 or int4", "int8": "int4"}.get(config.quantization)
             raise InsufficientMemoryError(
-                f"{config.model} needs {_gigabytes(free - spare + self.page_bytes)} of memory, "
+                f"{config.model} needs {_gigabytes(free - spare + cost(1))} of memory, "
                 f"and {_gigabytes(free)} is free"
                 + (f"; quantization {smaller} needs less" if smaller else "")
             )
         if config.kv_cache_tokens is None:
-            context = pages_for(self.max_len)
-            affordable = spare // self.page_bytes
-            # Half of what is spare, or more if one full context needs it. A draft model that has
-            # yet to load goes before a context that nobody asked for.
+            # Half of what is spare, or more if one full context needs it. Leave memory for the
+            # draft model, unless the user set `max_model_len`.
             least = 1 if is_shared and not config.max_model_len else context
-            wanted = min(max(affordable // 2, least), context * config.max_num_seqs)
-            return min(wanted, affordable, 2**30 // PAGE_TOKENS)
-        pages = pages_for(config.kv_cache_tokens)
-        if pages * self.page_bytes > spare:
+            wanted = min(max(affordable(spare // 2), least), context * config.max_num_seqs)
+            pages = min(wanted, affordable(spare), 2**30 // PAGE_TOKENS)
+        elif cost(pages := pages_for(config.kv_cache_tokens)) > spare:
             raise InsufficientMemoryError(
-                f"kv_cache_tokens {config.kv_cache_tokens} needs "
-                f"{_gigabytes(pages * self.page_bytes)} of memory, and {_gigabytes(spare)} is "
-                "free beside the weights"
+                f"kv_cache_tokens {config.kv_cache_tokens} needs {_gigabytes(cost(pages))} of "
+                f"memory, and {_gigabytes(spare)} is free beside the weights"
             )
-        return pages
+        return pages, min(pages, sliding)
+
+    def _most_sliding_pages(self, config: EngineConfig, beyond_one_context: int) -> int:
+        """A window for each sequence and two for prefix hits, or fewer if memory is short."""
+        if not (sliding := self.model.sliding_group):
+            return 0
+        least, most = (
+            SlidingPool.pages_needed(sliding.window, sequences, config.max_num_batched_tokens)
+            for sequences in (1, config.max_num_seqs + 2)
+        )
+        fitting = max(least, beyond_one_context // 2 // self._sliding_bytes)
+        return most if config.kv_cache_tokens else min(most, fitting)
 
 
 def _head_quantization(config: EngineConfig) -> Quantization:

@@ -37,7 +37,7 @@ class Network:
         embedding, output = target.tables()
         self._embedding = embedding.to(device)
         self.output = self._embedding if output is embedding else output.to(device)
-        self._gains = target.weight("model.norm", (hidden,)).to(device)
+        self._gains = target.weight("model.norm", (hidden,)).to(device) + target.model.norm_offset
         self._frequencies = torch.tensor(read_rope(config, config["head_dim"]).frequencies).to(
             device
         )

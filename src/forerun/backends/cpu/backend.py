@@ -159,7 +159,10 @@ class CpuBackend:
         )
 
     def preprocess(self, table: SlotTable) -> _native.Batch:
-        return pack(table)
+        batch = pack(table)
+        if table.sliding:
+            batch.set_sliding(pack(table.sliding))
+        return batch
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CpuPass:
         program = _native.Program(self._cpu)

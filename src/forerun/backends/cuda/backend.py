@@ -26,12 +26,15 @@ class CudaBackend(DeviceMemory):
         self.isa = gpu.name
         self.tilings = Tilings(gpu)
         self._packed = Packed.with_room(_TABLE_WORDS, BOUNDS[-1], gpu.device)
+        self._sliding = Packed.with_room(_TABLE_WORDS, BOUNDS[-1], gpu.device)
 
     def preprocess(self, table: SlotTable) -> CudaBatch:
         with self.gpu.current():
-            batch = pack(table, self._packed)
-        self._packed = batch.packed
-        return batch
+            self._packed = pack(table, self._packed)
+            if table.sliding:
+                self._sliding = pack(table.sliding, self._sliding)
+        tokens, outputs = int(table.fed.sum()), int(table.outputs.sum())
+        return CudaBatch(self._packed, self._sliding, tokens, outputs)
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CudaPass:
         tape = self._tape(forward)

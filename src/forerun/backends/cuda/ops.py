@@ -27,6 +27,7 @@ class Workspace(NamedTuple):
     tilings: Tilings
     narrow: torch.dtype  # of what a product reads. The residual stream and logits stay in float32
     packed: Packed
+    sliding: Packed
     buffers: Buffers
     given: Tensor  # the caller's rows
     links: Tensor  # the recalled rows, and the remembered
@@ -148,9 +149,43 @@ class Planner:
         self.launches.append(rowwise.copy(x.data, states.rows, x.rows, None, self._space.links[1]))
 
     def store(self, kv: Operand, cache: DeviceCache, layer: int) -> None:
-        self._store(kv, None, cache.entries[layer])
+        self._store(self._space.packed, kv, None, cache.entries[layer])
 
     def attention(self, qkv: Operand, cache: DeviceCache, layer: int, scale: float) -> Value:
+        return self._attend(self._space.packed, qkv, cache, layer, scale)
+
+    def sliding_attention(
+        self, qkv: Operand, cache: DeviceCache, layer: int, scale: float
+    ) -> Value:
+        return self._attend(self._space.sliding, qkv, cache, layer, scale)
+
+    def add(self, left: Operand, right: Operand) -> Value:
+        left, right = self.plain(left), self.plain(right)
+        out = self._new(left.rows, left.width)
+        self.launches.append(rowwise.scale_and_add(left, 1, right.data, out.data))
+        return out
+
+    def scale(self, x: Operand, factor: float) -> Value:
+        x = self.plain(x)
+        out = self._new(x.rows, x.width)
+        self.launches.append(rowwise.scale_and_add(x, factor, None, out.data))
+        return out
+
+    def geglu(self, x: Operand) -> Value:
+        x = self.plain(x)
+        out = self._new(x.rows, x.width // 2, self._space.narrow)
+        self.launches.append(rowwise.geglu(x.data, out))
+        return out
+
+    def output_rows(self, x: Operand) -> Value:
+        x = self.plain(x)
+        out, index = self._new(self._outputs, x.width, x.data.dtype), self._space.packed.output_rows
+        self.launches.append(rowwise.copy(x.data, out.data, out.rows, index))
+        return out
+
+    def _attend(
+        self, packed: Packed, qkv: Operand, cache: DeviceCache, layer: int, scale: float
+    ) -> Value:
         space, stored, shape = self._space, cache.entries[layer], cache.shape
         whole = (qkv if isinstance(qkv, Value) else qkv.x).width
         width = whole - 2 * shape.heads * shape.head_dim
@@ -160,17 +195,11 @@ class Planner:
         sizes = width, heads, heads
         partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in sizes))
         out = self._new(self._tokens, width, space.narrow)
-        self._store(qkv, queries.data, stored)
+        self._store(packed, qkv, queries.data, stored)
         self.launches += [
-            attention.attend(space.gpu, space.packed, jobs, queries, stored, scale, partial),
-            attention.merge(space.packed, partial, shape.head_dim, out),
+            attention.attend(space.gpu, packed, jobs, queries, stored, scale, partial),
+            attention.merge(packed, partial, shape.head_dim, out),
         ]
-        return out
-
-    def output_rows(self, x: Operand) -> Value:
-        x = self.plain(x)
-        out, index = self._new(self._outputs, x.width, x.data.dtype), self._space.packed.output_rows
-        self.launches.append(rowwise.copy(x.data, out.data, out.rows, index))
         return out
 
     def _new(self, rows: Rows, width: int, dtype: torch.dtype = torch.float32) -> Value:
@@ -181,9 +210,9 @@ class Planner:
         self.launches.append(rowwise.norm(x, weights, float(epsilon), out.data))
         return out
 
-    def _store(self, x: Operand, queries: Tensor | None, layer: Tensor) -> None:
+    def _store(self, packed: Packed, x: Operand, queries: Tensor | None, layer: Tensor) -> None:
         given = x if isinstance(x, Rotated) else Rotated(x)
-        self.launches.append(rowwise.place(given, queries, layer, self._space.packed.cache_entries))
+        self.launches.append(rowwise.place(given, queries, layer, packed.cache_entries))
 
     def _listed_jobs(self, tile_tokens: int) -> Jobs:
         if tile_tokens not in self._jobs:

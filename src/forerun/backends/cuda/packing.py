@@ -45,6 +45,7 @@ class Packed(NamedTuple):
 
 class CudaBatch(NamedTuple):
     packed: Packed
+    sliding: Packed  # written only for a table that has such a part
     tokens: int
     outputs: int
 
@@ -69,7 +70,7 @@ class CudaBatch(NamedTuple):
         return self.packed.output_rows[: self.outputs]
 
 
-def pack(table: SlotTable, packed: Packed) -> CudaBatch:
+def pack(table: SlotTable, packed: Packed) -> Packed:
     """Into `packed`, or into a larger one if the batch does not fit."""
     words, tokens = _flatten(table), int(table.fed.sum())
     if len(words) > len(packed.table) or tokens > len(packed.ids):
@@ -78,7 +79,7 @@ def pack(table: SlotTable, packed: Packed) -> CudaBatch:
         packed = Packed.with_room(words_room, tokens_room, packed.table.device)
     packed.table[: len(words)] = upload(words, packed.table.device)
     launch(_pack, (triton.cdiv(max(tokens, 1), _BLOCK.value),), *packed, num_warps=1)()
-    return CudaBatch(packed, tokens, int(table.outputs.sum()))
+    return packed
 
 
 def _flatten(table: SlotTable) -> np.ndarray:

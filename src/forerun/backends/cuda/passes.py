@@ -12,7 +12,7 @@ from forerun.backends.cuda.buffers import Buffers, Rows, Value
 from forerun.backends.cuda.gpu import Gpu
 from forerun.backends.cuda.logits import CudaLogits
 from forerun.backends.cuda.ops import Planner, Workspace
-from forerun.backends.cuda.packing import CudaBatch, Packed
+from forerun.backends.cuda.packing import CudaBatch
 from forerun.backends.cuda.tilings import LEAST_ROWS, Tilings
 from forerun.backends.tape import Tape
 from forerun.backends.torch.matrix import DeviceMatrix
@@ -46,7 +46,7 @@ class CudaPass:
         assert isinstance(batch, CudaBatch)
         size, device = Size(_bound(batch.tokens), _bound(batch.outputs)), self._gpu.device
         with self._gpu.current():
-            space = self._space_for(size, batch.packed)
+            space = self._space_for(size, batch)
             if rows is not None:
                 space.given[: batch.tokens] = upload(rows, device)
             if links is not None:
@@ -64,7 +64,7 @@ class CudaPass:
             for tokens in reversed(BOUNDS):
                 for outputs in (min(tokens, BOUNDS[-2]), LEAST_ROWS):
                     size = Size(tokens, outputs)
-                    self._run(size, self._space_for(size, empty.packed))
+                    self._run(size, self._space_for(size, empty))
 
     def _run(self, size: Size, space: Workspace) -> Value:
         if plan := self._plans.get(size):
@@ -77,13 +77,14 @@ class CudaPass:
         self._plans[size] = _Plan(self._gpu.replayable(planner.launches), result)
         return result
 
-    def _space_for(self, size: Size, packed: Packed) -> Workspace:
+    def _space_for(self, size: Size, batch: CudaBatch) -> Workspace:
         capacity = Size(*map(max, size, self._capacity))
-        if self._space and self._space.packed is packed and capacity == self._capacity:
-            return self._space
+        old = self._space if capacity == self._capacity else None
+        if old and old.packed is batch.packed and old.sliding is batch.sliding:
+            return old
         self._gpu.wait()  # a graph must not be running when it is dropped
         self._plans.clear()
-        self._space, self._capacity = None, capacity
+        self._space, old, self._capacity = None, None, capacity
         steps, device = self._tape.steps, self._gpu.device
         width = next((step.arguments[0] for step in steps if step.name == "input"), 0)
         layers = sum(step.name == "experts" for step in steps)
@@ -91,7 +92,8 @@ class CudaPass:
             self._gpu,
             self._tilings,
             self._narrow(),
-            packed,
+            batch.packed,
+            batch.sliding,
             Buffers(device),
             torch.empty(capacity.tokens, width, device=device),
             torch.zeros(2, capacity.tokens, dtype=torch.int32, device=device),

@@ -1,4 +1,4 @@
-"""Kernels that give each row programs of its own: norms, copies, and RoPE with the cache write."""
+"""Kernels that give each row programs of its own: norms, copies, arithmetic, and RoPE."""
 
 from typing import NamedTuple
 
@@ -55,6 +55,17 @@ def copy(
         TARGET_WIDTH=target.shape[1],
         COLUMN=column,
     )
+
+
+def scale_and_add(x: Value, factor: float, added: torch.Tensor | None, out: torch.Tensor) -> Launch:
+    grid = x.rows.bound, triton.cdiv(x.width, _SPAN.value)
+    arguments = x.data, added, out, x.rows.live, float(factor)
+    return launch(_scale_and_add, grid, *arguments, WIDTH=x.width)
+
+
+def geglu(x: torch.Tensor, out: Value) -> Launch:
+    grid = out.rows.bound, triton.cdiv(out.width, _SPAN.value)
+    return launch(_geglu, grid, x, out.data, out.rows.live, WIDTH=out.width)
 
 
 def rotations(
@@ -138,6 +149,39 @@ def _copy(
     values = tl.load(source + old * WIDTH + columns, columns < tl.where(old < 0, 0, WIDTH), 0)
     places = target + new * TARGET_WIDTH + COLUMN + columns
     tl.store(places, values.to(target.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit
+def _scale_and_add(
+    x: tl.tensor,
+    added: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    factor: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(live):
+        return
+    columns = tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    places, inside = row * WIDTH + columns, columns < WIDTH
+    values = tl.load(x + places, inside, 0).to(tl.float32) * factor
+    if added is not None:
+        values += tl.load(added + places, inside, 0).to(tl.float32)
+    tl.store(out + places, values, inside)
+
+
+@triton.jit
+def _geglu(x: tl.tensor, out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(live):
+        return
+    columns = tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    gates, inside = x + row * 2 * WIDTH + columns, columns < WIDTH
+    gate = tl.load(gates, inside, 0).to(tl.float32)
+    exponent = tl.minimum(-1.59576912 * (gate + 0.044715 * gate * gate * gate), 80.0)
+    gated = gate / (1 + tl.exp(exponent)) * tl.load(gates + WIDTH, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, _saturated(gated, out.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -1,12 +1,13 @@
 """Attention over blocks that are aligned to absolute position, a tile of rows at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from forerun.backends.cpu import _native
+from forerun.backends.cpu.backend import pack
 from forerun.backends.torch.storage import upload
 from forerun.backends.torch.tiles import TILE_ROWS, padded
 from forerun.batch import SlotTable
@@ -26,7 +27,18 @@ class Tile(NamedTuple):
     blocks: list[Block]
 
 
-def plan_tiles(table: SlotTable, batch: _native.Batch, device: torch.device) -> list[Tile]:
+class TorchBatch:
+    def __init__(self, table: SlotTable, device: torch.device) -> None:
+        self.packed: _native.Batch = pack(table)
+        self.entries = upload(self.packed.cache_entries.astype(np.int64), device)
+        self.tiles = _plan_tiles(table, self.packed, device)
+        self.sliding = TorchBatch(table.sliding, device) if table.sliding else None
+
+    def __getattr__(self, field: str) -> Any:
+        return getattr(self.packed, field)
+
+
+def _plan_tiles(table: SlotTable, batch: _native.Batch, device: torch.device) -> list[Tile]:
     tiles, starts = [], batch.token_starts
     for slot in range(len(table.fed)):
         for first in range(starts[slot], starts[slot + 1], TILE_ROWS):

@@ -4,30 +4,19 @@ import logging
 from collections.abc import Callable
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from forerun.backends.contract import Floats, Links, Ops, Pass, Tensor
-from forerun.backends.cpu import _native
-from forerun.backends.cpu.backend import CpuLogits, choose_kernels, pack
+from forerun.backends.cpu.backend import CpuLogits, choose_kernels
 from forerun.backends.tape import Tape
 from forerun.backends.torch import devices
-from forerun.backends.torch.attention import plan_tiles
+from forerun.backends.torch.attention import TorchBatch
 from forerun.backends.torch.matrix import OWN_TYPES
 from forerun.backends.torch.memory import DeviceMemory
 from forerun.backends.torch.ops import TorchOps
 from forerun.backends.torch.steadiness import unsteady_operations
 from forerun.batch import Batch, SlotTable
-
-
-class TorchBatch:
-    def __init__(self, table: SlotTable, device: torch.device) -> None:
-        self.packed: _native.Batch = pack(table)
-        self.tiles = plan_tiles(table, self.packed, device)
-
-    def __getattr__(self, field: str) -> Any:
-        return getattr(self.packed, field)
 
 
 class TorchBackend(DeviceMemory):
@@ -64,6 +53,6 @@ class TorchBackend(DeviceMemory):
     ) -> CpuLogits:
         assert isinstance(batch, TorchBatch)
         with devices.memory_errors(self.device):
-            ops = TorchOps(self.device, self._narrow, batch.packed, batch.tiles, rows, links)
+            ops = TorchOps(self.device, self._narrow, batch, rows, links)
             values = tape.play(ops).contiguous().cpu().numpy()
         return CpuLogits(self._kernels, values, fmean(ops.experts_read or [0]))

@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.contract import Floats, Links, Routing
-from forerun.backends.cpu import _native
-from forerun.backends.torch.attention import Tile, attend
+from forerun.backends.torch.attention import TorchBatch, attend
 from forerun.backends.torch.matrix import DeviceMatrix
 from forerun.backends.torch.storage import DeviceCache, DeviceStates, upload
 from forerun.backends.torch.tiles import by_tiles, multiply, normalize
@@ -19,15 +18,13 @@ class TorchOps:
         self,
         device: torch.device,
         narrow: torch.dtype,
-        batch: _native.Batch,
-        tiles: list[Tile],
+        batch: TorchBatch,
         rows: Floats | None,
         links: Links | None,
     ) -> None:
         self.experts_read: list[int] = []
-        self._device, self._narrow, self._batch, self._tiles = device, narrow, batch, tiles
+        self._device, self._narrow, self._batch = device, narrow, batch
         self._rows, self._links = rows, links
-        self._entries = self._index(batch.cache_entries)
 
     def input(self, width: int) -> Tensor:
         assert self._rows is not None
@@ -96,22 +93,46 @@ class TorchOps:
         assert self._links is not None
         states.rows[self._index(self._links.remembered)] = x
 
+    def add(self, left: Tensor, right: Tensor) -> Tensor:
+        return left + right
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def geglu(self, x: Tensor) -> Tensor:
+        """Written out, as silu is in `multiply`."""
+        gate, up = x.chunk(2, 1)
+        return gate / (1 + (-1.59576912 * (gate + 0.044715 * gate * gate * gate)).exp()) * up
+
     def store(self, kv: Tensor, cache: DeviceCache, layer: int) -> None:
-        stored, most = cache.entries[layer], torch.finfo(cache.entries.dtype).max
-        rows = kv.clamp(-most, most).to(stored.dtype).view(len(kv), 2, *stored.shape[2:])
-        stored.index_copy_(1, self._entries, rows.transpose(0, 1))
+        _store(self._batch, kv, cache.entries[layer])
 
     def attention(self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float) -> Tensor:
-        queries, kv = qkv.tensor_split([-2 * cache.shape.heads * cache.shape.head_dim], 1)
-        self.store(kv, cache, layer)
-        stored = cache.entries[layer]
-        return torch.cat([attend(queries[rows], stored, it, scale) for rows, it in self._tiles])
+        return _attention(self._batch, qkv, cache.entries[layer], scale)
+
+    def sliding_attention(
+        self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float
+    ) -> Tensor:
+        assert self._batch.sliding
+        return _attention(self._batch.sliding, qkv, cache.entries[layer], scale)
 
     def output_rows(self, x: Tensor) -> Tensor:
         return x[self._index(self._batch.output_rows)]
 
     def _index(self, array: np.ndarray) -> Tensor:
         return upload(array.astype(np.int64), self._device)
+
+
+def _store(batch: TorchBatch, kv: Tensor, layer: Tensor) -> None:
+    most = torch.finfo(layer.dtype).max
+    rows = kv.clamp(-most, most).to(layer.dtype).view(len(kv), 2, *layer.shape[2:])
+    layer.index_copy_(1, batch.entries, rows.transpose(0, 1))
+
+
+def _attention(batch: TorchBatch, qkv: Tensor, layer: Tensor, scale: float) -> Tensor:
+    queries, kv = qkv.tensor_split([-layer[:, 0].numel()], 1)
+    _store(batch, kv, layer)
+    return torch.cat([attend(queries[rows], layer, it, scale) for rows, it in batch.tiles])
 
 
 def _route(scores: Tensor, routing: Routing, bias: Tensor) -> tuple[Tensor, Tensor]:

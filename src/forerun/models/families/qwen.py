@@ -17,6 +17,11 @@ def qwen3(settings: Settings) -> Decoder:
     return Decoder(settings, _normed_attention(settings), lambda _: mlp)
 
 
+def qwen3_vl(settings: Settings) -> Decoder:
+    """Its text alone. All three axes of its RoPE then have the same position, as in plain RoPE."""
+    return qwen3(settings.with_defaults(rope_theta=500_000.0, max_position_embeddings=128_000))
+
+
 def qwen3_moe(settings: Settings) -> Decoder:
     settings = _common(settings).with_defaults(
         num_key_value_heads=4, num_experts=settings.config.get("num_local_experts")

@@ -189,6 +189,24 @@ def _glm_moe(keys: Metadata, layout: Layout) -> Config:
     }
 
 
+def _gemma3(keys: Metadata, layout: Layout) -> Config:
+    keys.only("final_logit_softcapping", 0)
+    keys.only("attention.sliding_window_pattern", 6)
+    hidden, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
+    head_dim = keys.integer("attention.key_length", max(hidden // heads, 1))
+    window = keys.integer("attention.sliding_window", 0, least=0)
+    return {
+        "architectures": ["Gemma3ForCausalLM"],
+        "gguf_norms": True,  # the converter has added the 1
+        "sliding_window": window,
+        "sliding_window_pattern": 6 if window else 1,
+        # No key holds it, and llama.cpp too knows the 27B model by its depth.
+        "query_pre_attn_scalar": hidden // heads if keys.integer("block_count") == 62 else head_dim,
+        "rope_parameters": {"full_attention": _rope(keys.under("rope"), layout, head_dim)},
+        "rope_local_base_freq": keys.number("rope.freq_base_swa", 10_000.0),
+    }
+
+
 _BIASED = names.DENSE | names.ATTENTION_BIASES | names.MLP_BIASES
 _QWEN3 = names.DENSE | names.ATTENTION_BIASES | names.HEAD_NORMS
 _WITH_SHARED = names.DENSE | names.EXPERTS | names.SHARED_EXPERTS
@@ -197,6 +215,7 @@ _ARCHITECTURES = {
     "qwen2": Architecture(_qwen2, names.DENSE | names.QKV_BIASES),
     "qwen3": Architecture(_qwen3, _QWEN3),
     "qwen3moe": Architecture(_qwen3_moe, _QWEN3 | names.EXPERTS),
+    "gemma3": Architecture(_gemma3, names.DENSE | names.HEAD_NORMS | names.GEMMA),
     "ernie4_5": Architecture(_ernie, _BIASED),
     "ernie4_5-moe": Architecture(_ernie_moe, _WITH_SHARED | names.ERNIE),
     "glm4moe": Architecture(

@@ -40,6 +40,14 @@ MLP_BIASES = _named("bias", _mlp("mlp"))
 HEAD_NORMS = _named("weight", {f"self_attn.{each}_norm": f"attn_{each}_norm" for each in "qk"})
 EXPERTS = _named("weight", {"mlp.gate": "ffn_gate_inp"} | _mlp("mlp.experts", "_exps"))
 SHARED_EXPERTS = _named("weight", _mlp("mlp.shared_experts", "_shexp"))
+GEMMA = _named(
+    "weight",
+    {
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+    },
+)
 ERNIE = {"mlp.moe_statics.e_score_correction_bias": "exp_probs_b.bias"}
 GLM = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"} | _named(
     "weight",
