@@ -76,7 +76,7 @@ def simulate_time(llm, row=0.02, drafter=0.05):
 def assert_idle(llm):
     engine = engine_of(llm)
     engine.audit()
-    assert all(runner.pool.available == runner.pool.count for runner in engine.runners)
+    assert all(runner.kv.pool.available == runner.kv.pool.count for runner in engine.runners)
     assert not engine.scheduler.waiting and not engine.scheduler.running
 
 

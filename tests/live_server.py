@@ -125,7 +125,7 @@ class Served:
 
     def is_idle(self):
         gauges = self.service.gauges()
-        return not (gauges.running or gauges.waiting or gauges.pages_held or self.engine._jobs)
+        return not (gauges.running or gauges.waiting or gauges.pages_held or self.engine._requests)
 
 
 @contextlib.contextmanager

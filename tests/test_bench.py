@@ -64,13 +64,13 @@ def test_its_own_prompts_in_a_cache_for_one_side(forerun, tiny):
 
 
 def test_a_difference_is_reported(bench, monkeypatch):
-    slots = engine.Engine._slots
+    add = engine.Step.add
 
-    def faulty(self, chunks, drafts):
-        wrong = [Draft([one.tokens[0], *[7] * (len(one.tokens) - 1)], *one[1:]) for one in drafts]
-        return slots(self, chunks, wrong)
+    def faulty(step, chunk, draft):
+        add(step, chunk, Draft([draft.tokens[0], *[7] * (len(draft.tokens) - 1)], *draft[1:]))
+        step.entries[-1].draft = draft
 
-    monkeypatch.setattr(engine.Engine, "_slots", faulty)
+    monkeypatch.setattr(engine.Step, "add", faulty)
     ran = bench()
     assert ran.status == 1 and "DIFFER" in ran.out
 

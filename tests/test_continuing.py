@@ -22,7 +22,7 @@ CASES = {
 def steps_of(engine, request):
     engine.add(0, request)
     while engine.scheduler.waiting or engine.scheduler.running:
-        yield engine.step()
+        yield [event.delta for event in engine.step()]
 
 
 def joined(deltas):

@@ -191,7 +191,7 @@ def test_an_abort_frees_the_draft_models_pages(tiny, other):
     stream = llm.stream(PROMPTS, params())
     for _ in range(30):
         next(stream)
-    pool = engine_of(llm).runners[1].pool
+    pool = engine_of(llm).runners[1].kv.pool
     assert pool.available < pool.count
     stream.close()
     assert_idle(llm)

@@ -7,7 +7,6 @@ import pytest
 
 from forerun import LLM
 from forerun.conformance.scripted import ScriptedSpeculator
-from forerun.engine.engine import delta_of
 from forerun.speculation import shortlist
 from harness import (
     assert_idle,
@@ -143,7 +142,7 @@ def test_a_pause_after_every_step(case):
         engine.add(id, llm._driver.prepare(one, params(max_tokens=12)))
     while len(results) < len(PROMPTS):
         for _ in range(2):  # the first reads again what the pause lost, and the second drafts
-            results += [delta.result for delta in map(delta_of, engine.step()) if delta.result]
+            results += [event.delta.result for event in engine.step() if event.is_last]
         for id in range(len(PROMPTS)):
             engine.pause(id)
         for id in range(len(PROMPTS)):
@@ -183,7 +182,7 @@ def test_after_steps_that_others_drafted_or_that_were_plain(case):
     for id, one in enumerate(PROMPTS):
         engine.add(id, llm._driver.prepare(one, params()))
     plain = ScriptedSpeculator(expected, chain(0))
-    while engine._jobs:
+    while engine._requests:
         for engine.speculator in (scripted, own, plain, own):
             engine.step()
     assert len(check()) > 15
@@ -205,7 +204,7 @@ def test_interrupted_passes(case, interrupted):
     runner.forward = failing
     for id, one in enumerate(PROMPTS):
         engine.add(id, llm._driver.prepare(one, params(max_tokens=20)))
-    while engine._jobs:
+    while engine._requests:
         try:
             engine.step()
         except KeyboardInterrupt:

@@ -105,7 +105,7 @@ def test_long_texts_are_indexed_once_and_before_any_step(tmp_path, monkeypatch):
     indexed, build = [], NgramTable.build
 
     def watched(table, sizes):
-        indexed.append((len(table.tokens), bool(engine_of(llm)._jobs)))
+        indexed.append((len(table.tokens), bool(engine_of(llm)._requests)))
         build(table, sizes)
 
     monkeypatch.setattr(NgramTable, "build", watched)

@@ -6,7 +6,7 @@ import pytest
 
 from forerun import LLM, DeviceError, InsufficientMemoryError, SamplingParams
 from forerun.engine import recovery
-from forerun.engine.choice import Choice
+from forerun.engine.output import OutputProcessor
 from forerun.speculation.speculator import Speculator
 from harness import assert_idle, engine_of, essence, plain_llm, prompt, simulate_time
 from simulation import faults
@@ -53,8 +53,10 @@ def test_a_request_that_breaks_every_pass_ends_alone(tiny, expected, error, kind
 
 
 def test_a_commit_that_raises_ends_its_request_alone(tiny, expected, monkeypatch):
-    llm, take = LLM(tiny), Choice._take
-    monkeypatch.setattr(Choice, "_take", lambda it, id: take(it, id) if it.seed != 2 else 1 / 0)
+    llm, take = LLM(tiny), OutputProcessor._take
+    monkeypatch.setattr(
+        OutputProcessor, "_take", lambda *it: take(*it) if it[1].seed != 2 else 1 / 0
+    )
     others = llm.stream(PROMPTS, PARAMS)
     first = next(others)
     with pytest.raises(DeviceError, match="ZeroDivisionError"):

@@ -102,7 +102,7 @@ def test_an_interrupt_leaves_other_requests_whole(tiny, moment, number, monkeypa
     stream = llm.stream(prompt(31), PARAMS)
     next(stream)
     runner = engine_of(llm).runner
-    owner, name = (runner, "run") if moment == "pass" else (runner.pool, "advance")
+    owner, name = (runner, "run") if moment == "pass" else (runner.kv.pool, "advance")
     original = getattr(owner, name)
 
     def interrupted(*arguments):

@@ -12,7 +12,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from forerun import SamplingParams
-from forerun.engine import choice as engine_choice
+from forerun.engine import output as engine_output
 from forerun.logprobs import PackedLogprobs
 from harness import SMOLLM, plain_llm
 from live_server import (
@@ -179,7 +179,7 @@ def test_echo_streams_with_offsets_into_the_text(served, monkeypatch):
 
 def test_an_impossible_token_is_still_json(served, monkeypatch):
     monkeypatch.setattr(
-        engine_choice, "_logprobs", lambda _, row, id, count: PackedLogprobs([(id, -math.inf, 9)])
+        engine_output, "PackedLogprobs", lambda found: PackedLogprobs([(found[0][0], -math.inf, 9)])
     )
     chat = served.send(CHAT, SHORT[CHAT] | {"logprobs": True, "stream": True}).events[-1]
     assert chat["choices"][0]["logprobs"]["content"][0]["logprob"] == -9999

@@ -10,8 +10,8 @@ import llguidance
 import openai
 import pytest
 
-from forerun.engine.choice import Choice
 from forerun.engine.engine import Engine
+from forerun.engine.sequence import Sequence
 from forerun.errors import ModelError
 from forerun.logprobs import PackedLogprobs
 from forerun.sampling.grammar import Grammars
@@ -79,14 +79,14 @@ def test_a_disconnect_frees_its_work_within_two_steps(narrow, stage, stream):
             stack.enter_context(narrow.start(COMPLETIONS, ENDLESS))
             wait_until(lambda: narrow.open_streams)
         with narrow.start(COMPLETIONS, body):
-            wait_until(lambda: len(narrow.open_streams) == others + 1 and narrow.engine._jobs)
+            wait_until(lambda: len(narrow.open_streams) == others + 1 and narrow.engine._requests)
             run(3)
-            [choice] = list(narrow.engine._jobs.values())[-1].choices
+            [choice] = list(narrow.engine._requests.values())[-1].group.seqs
             assert (choice in narrow.engine.scheduler.waiting) == (stage == "queued")
             assert choice.decoding == (stage == "decoding")
         wait_until(lambda: len(narrow.open_streams) == others)
         run(2)
-        assert len(narrow.engine._jobs) == others
+        assert len(narrow.engine._requests) == others
         assert not choice.table.pages
 
 
@@ -109,7 +109,7 @@ def test_a_request_that_never_fits_is_refused_at_once(narrow):
 def test_a_slow_reader_is_paused_and_loses_nothing(narrow):
     body = WORDY | {"seed": 0, "max_tokens": 2000, "speculate": False}
     with narrow.start(CHAT, body | {"stream": True}) as connection:
-        wait_until(lambda: narrow.engine._paused and not narrow.service.gauges().running)
+        wait_until(lambda: narrow.engine.scheduler._paused and not narrow.service.gauges().running)
         [stream] = narrow.open_streams
         assert len(stream._unread) < 2 * MOST_UNREAD
         [expected] = narrow.send(CHAT, body).json["choices"]  # in the slot that it gave up
@@ -167,7 +167,7 @@ def test_a_failed_generation_is_reported_and_the_next_is_served(narrow, monkeypa
         raise ModelError("the logits are not numbers")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Choice, "walk", fail)
+        patch.setattr(Sequence, "walk", fail)
         with pytest.raises(openai.InternalServerError, match="not numbers"):
             narrow.chat()
         with pytest.raises(openai.APIError, match="not numbers"):
@@ -193,7 +193,7 @@ def test_the_tokens_of_a_cancelled_reply_are_counted(narrow):
     before = generated()
     with held(narrow) as run:
         with narrow.start(COMPLETIONS, ENDLESS):
-            wait_until(lambda: narrow.engine._jobs)
+            wait_until(lambda: narrow.engine._requests)
             run(3)
             [choice] = narrow.engine.scheduler.running
         wait_until(lambda: not narrow.open_streams)

@@ -5,22 +5,26 @@ import pytest
 from forerun import SamplingParams
 from forerun.config import EngineConfig
 from forerun.engine.loading import load_engine
-from forerun.server.pacing import Pacer
+from forerun.engine.scheduler import Scheduler
 from live_server import COMPLETIONS, held, serve, wait_until
 
 ENDLESS = {"max_tokens": 200, "ignore_eos": True}
 
 
 def test_a_step_gets_the_rows_that_fit_its_time():
-    pacer = Pacer()
-    assert pacer.prompt_tokens(running=0) == 32
-    pacer.record(rows=500, seconds=0.5)
-    assert pacer.prompt_tokens(running=10) == 190
-    pacer.record(rows=2, seconds=0.1)  # too small to say what a row costs
-    pacer.record(rows=500, seconds=0)
-    assert pacer.prompt_tokens(running=10) == 190
-    pacer.record(rows=32, seconds=5)
-    assert pacer.prompt_tokens(running=10) == 32
+    scheduler = Scheduler(None, 64, 512)
+    scheduler.record(rows=500, seconds=9)
+    assert scheduler.max_prompt_tokens == 512
+    scheduler.pace_prompts()
+    assert scheduler.max_prompt_tokens == 32
+    scheduler.running = [None] * 10
+    scheduler.record(rows=500, seconds=0.5)
+    assert scheduler.max_prompt_tokens == 190
+    scheduler.record(rows=2, seconds=0.1)  # too small to say what a row costs
+    scheduler.record(rows=500, seconds=0)
+    assert scheduler.max_prompt_tokens == 190
+    scheduler.record(rows=32, seconds=5)
+    assert scheduler.max_prompt_tokens == 32
 
 
 @pytest.mark.parametrize(
@@ -48,16 +52,16 @@ def test_prompts_and_drafts_share_the_cap_while_a_reply_waits(
     engine.step()
     for id, length in enumerate(prompts, replies):
         add(id, length)
-    engine.scheduler.max_prompt_tokens = 40
+    engine.scheduler.paced_rows = 40 + replies
     assert [chunk.tokens for chunk in engine.scheduler.schedule()] == tokens
     assert engine.scheduler.spare_rows == spare_rows
 
 
 def test_the_server_paces_a_prompt(tiny, monkeypatch):
-    monkeypatch.setattr("forerun.server.pacing._STEP_SECONDS", 0)
+    monkeypatch.setattr("forerun.engine.scheduler._PACED_SECONDS", 0)
     reply = ENDLESS | {"prompt": [5]}
     with serve(tiny) as served, held(served) as run, served.start(COMPLETIONS, reply):
-        wait_until(lambda: served.engine._jobs)
+        wait_until(lambda: served.engine._requests)
         run(1)
         with served.start(COMPLETIONS, {"prompt": [6] * 400}):
             wait_until(lambda: len(served.open_streams) == 2)

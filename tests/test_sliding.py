@@ -59,7 +59,7 @@ def test_a_long_context_takes_a_fraction_of_full_pages(tmp_path):
     llm = LLM(write_tiny("gemma3_text", tmp_path, max_position_embeddings=32768, **shape))
     llm.generate(prompt(15_400), SamplingParams(max_tokens=600, ignore_eos=True))
     pages = 16_000 // PAGE_TOKENS
-    assert (pages + 5 * engine_of(llm).runner.pool.sliding_used) / (6 * pages) < 0.27
+    assert (pages + 5 * engine_of(llm).runner.kv.pool.sliding_used) / (6 * pages) < 0.27
 
 
 def test_with_room_for_one_window_replies_take_turns(model, monkeypatch):
@@ -69,7 +69,7 @@ def test_with_room_for_one_window_replies_take_turns(model, monkeypatch):
     monkeypatch.setattr(SlidingPool, "pages_needed", lambda *_: least)
     llm = LLM(model, max_num_batched_tokens=64, speculative_config={"model": model})
     assert essence(llm.generate(prompts, PARAMS)) == essence(expected)
-    assert engine_of(llm).runner.pool.sliding_count == least
+    assert engine_of(llm).runner.kv.pool.sliding_count == least
     assert_idle(llm)
 
 

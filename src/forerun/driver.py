@@ -1,7 +1,6 @@
 """Runs an engine in its callers' threads. `LLM` and the commands are both thin layers over this."""
 
 import contextlib
-import dataclasses
 import itertools
 import signal
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FrameType
 
 from forerun.config import EngineConfig
-from forerun.engine.engine import Failure, delta_of
+from forerun.engine.engine import Event
 from forerun.engine.loading import load_engine
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
@@ -18,6 +17,32 @@ from forerun.models.weights import Progress
 from forerun.outputs import Delta
 
 _INTERRUPTS = (signal.SIGINT, signal.SIGALRM, signal.SIGTERM)
+
+OnFailure = Callable[[int, ForerunError], None]
+
+
+def stream_requests(
+    requests: Iterable[Request],
+    most_open: int,
+    add: Callable[[int, Request], None],
+    poll: Callable[[], Iterable[Event]],
+    on_failure: OnFailure | None,
+) -> Iterator[Delta]:
+    """Takes requests as room frees up, under their indexes as ids. One that fails midway raises its
+    error, unless `on_failure` is there to hear it. Logprobs come packed, for an `Unpacker`."""
+    pending, count = enumerate(requests), 0
+    while True:
+        for index, request in itertools.islice(pending, most_open - count):
+            add(index, request)
+            count += 1
+        if not count:
+            return
+        for event in poll():
+            count -= event.is_last
+            if isinstance(event.outcome, ForerunError) and on_failure:
+                on_failure(event.request_id, event.outcome)
+            else:
+                yield event.delta
 
 
 class _Interrupt(BaseException):
@@ -34,45 +59,39 @@ class Driver:
         self._most_open = 2 * config.max_num_seqs
         self._lock = threading.Lock()
         self._ids = itertools.count()
-        self._inboxes: dict[int, deque[Delta | Failure]] = {}
+        self._inboxes: dict[int, tuple[int, deque[Event]]] = {}  # each with its prompt's index
         self._abandoned: deque[int] = deque()
 
     def run(
-        self,
-        requests: Iterable[Request],
-        on_failure: Callable[[int, ForerunError], None] | None = None,
+        self, requests: Iterable[Request], on_failure: OnFailure | None = None
     ) -> Generator[Delta, None, None]:
-        """Takes requests as room frees up. Closing the generator aborts those that are open.
-        A request that fails midway raises its error, unless `on_failure` is there to hear it.
-        Logprobs come packed, for an `Unpacker`."""
-        pending = enumerate(requests)
-        index_of: dict[int, int] = {}
-        inbox: deque[Delta | Failure] = deque()
+        """Closing the generator aborts the requests that are open. See `stream_requests`."""
+        inbox: deque[Event] = deque()
+        open_ids: set[int] = set()
+
+        def add(index: int, request: Request) -> None:
+            with self._turn():
+                open_ids.add(id := next(self._ids))
+                self._inboxes[id] = index, inbox
+                self.engine.add(id, request, index)
+
+        def poll() -> Iterator[Event]:
+            with self._turn():
+                for event in () if inbox else self.engine.step():
+                    self._inboxes[event.request_id][1].append(event)
+            while inbox:
+                event = inbox.popleft()
+                index, _ = self._inboxes[event.request_id]
+                if event.is_last:
+                    open_ids.remove(event.request_id)
+                    del self._inboxes[event.request_id]
+                yield Event(index, event.outcome)
+
         try:
-            while True:
-                for index, request in itertools.islice(pending, self._most_open - len(index_of)):
-                    with self._turn():
-                        id = next(self._ids)
-                        index_of[id], self._inboxes[id] = index, inbox
-                        self.engine.add(id, request)
-                if not index_of:
-                    return
-                with self._turn():
-                    if not inbox:
-                        for event in self.engine.step():
-                            self._inboxes[event.prompt_index].append(event)
-                while inbox:
-                    event = inbox.popleft()
-                    index = index_of[event.prompt_index]
-                    if isinstance(event, Failure) or event.result:
-                        del index_of[event.prompt_index], self._inboxes[event.prompt_index]
-                    if isinstance(event, Failure) and on_failure:
-                        on_failure(index, event.error)
-                    else:
-                        yield dataclasses.replace(delta_of(event), prompt_index=index)
+            yield from stream_requests(requests, self._most_open, add, poll, on_failure)
         finally:
             # The garbage collector may close a generator in the middle of another's step.
-            self._abandoned.extend(index_of)
+            self._abandoned.extend(open_ids)
             if not self._lock.locked():
                 with self._turn():
                     pass

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from forerun.config import EngineConfig
-from forerun.engine.engine import Failure
 from forerun.engine.loading import load_engine
+from forerun.errors import ForerunError
 from forerun.sampling.constraint import Budget
 from forerun.server.gathering import Gathered
 from forerun.speculation.speculator import Speculator
@@ -34,10 +34,10 @@ class Outcome:
 
     def hear(self, event):
         assert not self.has_ended
-        if isinstance(event, Failure):
-            self.error = event.error
+        if isinstance(event.outcome, ForerunError):
+            self.error = event.outcome
         else:
-            self.gathered.add(dataclasses.replace(event, prompt_index=0))
+            self.gathered.add(event.delta)
 
     def tokens(self):
         """For each choice, what came with each token."""
@@ -116,13 +116,13 @@ class Scenario:
                 self.unanswered.popleft()()
                 self.seen["late mask"] += 1
             for event in self._step():
-                outcomes[event.prompt_index].hear(event)
+                outcomes[event.request_id].hear(event)
             for id in [id for id, outcome in outcomes.items() if outcome.has_ended]:
                 self._compare(id, outcomes.pop(id))
             engine.audit()
         assert not outcomes and not engine.scheduler.running and not engine.scheduler.waiting
         self._check_drafters()
-        assert all(runner.pool.available == runner.pool.count for runner in engine.runners)
+        assert all(runner.kv.pool.available == runner.kv.pool.count for runner in engine.runners)
         return self.seen
 
     def _check_drafters(self):

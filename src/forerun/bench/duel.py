@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from forerun.config import SpeculativeConfig
-from forerun.engine.engine import Engine, delta_of
+from forerun.engine.engine import Engine
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
 from forerun.logprobs import Unpacker
@@ -46,7 +46,7 @@ class _Side:
         self._unpack = Unpacker()
         self._count = len(requests)
         for id, request in enumerate(requests):
-            engine.add(id, request)
+            engine.add(id, request, id)
 
     @property
     def finished(self) -> bool:
@@ -55,10 +55,10 @@ class _Side:
     def step(self) -> bool:
         """False if the other side holds the pages that this one waits for."""
         engine, scheduler = self._engine, self._engine.scheduler
-        decodes = not scheduler.waiting and all(choice.decoding for choice in scheduler.running)
+        decodes = not scheduler.waiting and all(seq.decoding for seq in scheduler.running)
         before = [runner.seconds for runner in engine.runners]
         start = time.perf_counter()
-        deltas = list(map(delta_of, engine.step()))
+        deltas = [event.delta for event in engine.step()]
         seconds = time.perf_counter() - start
         self.results |= {
             it.prompt_index: it.result for it in map(self._unpack, deltas) if it.result
@@ -80,7 +80,7 @@ class Duel:
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         own = engine.scheduler
-        scheduler = Scheduler(engine.runner.pool, own.max_sequences, own.max_tokens)
+        scheduler = Scheduler(engine.runner.kv, own.max_sequences, own.max_tokens)
         no_drafts = Speculator(SpeculativeConfig(method="naive"), [])
         self._plain = Engine(engine.runner, tokenizer, scheduler, no_drafts)
         self._speculative = engine

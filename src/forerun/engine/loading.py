@@ -10,7 +10,6 @@ from forerun.models.heads.head import Head
 from forerun.models.opening import open_checkpoint
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
-from forerun.pages import PAGE_TOKENS
 from forerun.sampling.grammar import Grammars
 from forerun.speculation.loading import find_drafter, load_speculator
 from forerun.text import Tokenizer
@@ -32,7 +31,7 @@ def load_engine(
     head = found if isinstance(found, Head) else None
     runner = runner_type(checkpoint, model, backend, config, on_load, head)
 
-    scheduler = Scheduler(runner.pool, config.max_num_seqs, config.max_num_batched_tokens)
+    scheduler = Scheduler(runner.kv, config.max_num_seqs, config.max_num_batched_tokens)
     speculator = load_speculator(found, runner, config, on_load)
     intake = Intake(
         tokenizer,
@@ -40,7 +39,7 @@ def load_engine(
         end_of_turn_ids,
         model.vocab_size,
         runner.max_len,
-        runner.pool.count * PAGE_TOKENS,
+        runner.kv.capacity,
         Grammars(tokenizer, model.vocab_size, end_of_turn_ids),
         sorted({size for drafter in speculator.drafters for size in drafter.ngram_sizes}),
     )

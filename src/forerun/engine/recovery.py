@@ -37,7 +37,7 @@ class Recovery:
         while self._retries:
             chunks, self._failures = self._retries.popleft()
             # One that was aborted or paused meanwhile has given up its pages.
-            if chunks := [chunk for chunk in chunks if chunk.choice.table.pages]:
+            if chunks := [chunk for chunk in chunks if chunk.seq.table.pages]:
                 return chunks
         self._failures = -1  # a step's first attempt has drafts, which may be the cause
         return []
@@ -62,9 +62,9 @@ class Recovery:
         """Tells a broken device from a request that breaks a pass, by a pass that is nobody's."""
         if self.is_broken:
             time.sleep(_PROBE_SECONDS)
-        pool, table = self._runner.pool, PageTable()
+        kv, table = self._runner.kv, PageTable()
         try:
-            if pool.grow(table, 1):
+            if kv.allocate(table, [0]):
                 self._runner.run([Slot([0], 0, table.pages, 1)]).numpy()
             self._broken_since = None
         except Exception as error:
@@ -72,7 +72,7 @@ class Recovery:
             if time.monotonic() - self._broken_since >= MAX_BROKEN_SECONDS:
                 raise DeviceError(f"every pass fails: {describe(error)}") from error
         finally:
-            pool.release(table)
+            kv.free(table)
 
 
 def blame(error: Exception) -> ForerunError:

@@ -3,96 +3,141 @@
 from collections import deque
 from typing import NamedTuple
 
-from forerun.engine.choice import Choice
-from forerun.pages import PagePool
+from forerun.engine.sequence import Sequence, SequenceGroup
+from forerun.models.cache_manager import KVCacheManager
 
 # A row of logits is as wide as the vocabulary, so prompt logprobs come in slices.
 _MOST_SCORED_ROWS = 128
+_PACED_SECONDS = 0.2
+_MIN_PACED_TOKENS = 32  # fewer would spend the step on reading weights, and stall the prompt
 
 
 class Chunk(NamedTuple):
     """Known tokens that a sequence feeds. A decode is a chunk of one."""
 
-    choice: Choice
+    seq: Sequence
     tokens: int
     outputs: int  # how many of the last rows need logits
 
     def head(self, tokens: int) -> "Chunk":
-        return Chunk(self.choice, tokens, max(self.outputs - (self.tokens - tokens), 0))
+        return Chunk(self.seq, tokens, max(self.outputs - (self.tokens - tokens), 0))
 
 
 class Scheduler:
     """A running sequence always has pages for all its known tokens, and drafts hold none between
     steps. So drafts give way first when pages run out, and then the youngest sequence."""
 
-    def __init__(self, pool: PagePool, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, kv: KVCacheManager, max_sequences: int, max_tokens: int) -> None:
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        self.max_prompt_tokens = max_tokens  # in a step that a reply is waiting for
+        self.paced_rows: int | None = None  # that fit a step for which replies are waiting
         self.spare_rows = 0  # that the latest schedule left for drafts
-        self.waiting: deque[Choice] = deque()
-        self.running: list[Choice] = []  # the oldest first
-        self._pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # the oldest first
+        self._kv = kv
+        self._paused: dict[SequenceGroup, list[Sequence]] = {}
         self._blocked = 0  # running sequences that wait for their grammar, and so take no slot
 
     @property
-    def has_room(self) -> bool:
-        return len(self.running) - self._blocked < self.max_sequences
+    def max_prompt_tokens(self) -> int:
+        """In a step for which replies are waiting."""
+        if self.paced_rows is None:
+            return self.max_tokens
+        return max(_MIN_PACED_TOKENS, self.paced_rows - len(self.running))
+
+    def pace_prompts(self) -> None:
+        """From now on, prompts are read in steps short enough for streams to keep moving."""
+        self.paced_rows = _MIN_PACED_TOKENS
+
+    def record(self, rows: int, seconds: float) -> None:
+        """A small step overstates the cost of a row, so the estimate errs towards short pauses."""
+        if self.paced_rows is not None and rows >= _MIN_PACED_TOKENS // 2 and seconds > 0:
+            self.paced_rows = int(rows * _PACED_SECONDS / seconds)
+
+    def add(self, group: SequenceGroup) -> None:
+        starting = group.seqs if group.request.earlier else group.seqs[:1]  # the others fork
+        self.waiting.extend(seq for seq in starting if not seq.finish_reason)
+
+    def fork(self, source: Sequence, seq: Sequence) -> None:
+        """With no room it waits, and later starts from a prefix hit."""
+        if self._has_room() and self._kv.fork(source.table, seq.table, len(seq.tokens)):
+            self.running.append(seq)
+        else:
+            self.waiting.appendleft(seq)
+
+    def pause(self, group: SequenceGroup) -> None:
+        """It gives up its slots and pages until it is resumed, as if preempted."""
+        if group not in self._paused:
+            self._paused[group] = [seq for seq in group.seqs if self._remove(seq)]
+
+    def resume(self, group: SequenceGroup) -> None:
+        self.waiting.extendleft(reversed(self._paused.pop(group, [])))
+
+    def finish(self, seq: Sequence) -> None:
+        """It has ended, or its whole group is being aborted."""
+        self._remove(seq)
+        self._paused.pop(seq.group, None)
+        if seq.constraint:
+            seq.constraint.close()
 
     def schedule(self) -> list[Chunk]:
         self._grow_or_preempt()
         chunks: list[Chunk] = []
         budget, scoring_budget = self.max_tokens, _MOST_SCORED_ROWS
         # Decodes go first, so that a long prompt never starves a reply.
-        able = [choice for choice in self.running if choice.is_ready]
+        able = [seq for seq in self.running if seq.is_ready]
         self._blocked = len(self.running) - len(able)
-        ready = deque(sorted(able[: self.max_sequences], key=lambda choice: not choice.decoding))
-        while budget and (choice := ready.popleft() if ready else self._admit()):
-            if not choice.is_ready:
+        max_prompt_tokens = self.max_prompt_tokens
+        ready = deque(sorted(able[: self.max_sequences], key=lambda seq: not seq.decoding))
+        while budget and (seq := ready.popleft() if ready else self._admit()):
+            if not seq.is_ready:
                 continue
-            if not choice.decoding and chunks and chunks[0].choice.decoding:
-                budget = min(budget, self.max_prompt_tokens)
-            tokens = min(choice.uncached, budget)
-            outputs = int(tokens == choice.uncached)
-            if (unscored := choice.job.first_unscored) is not None:
-                already_scored = unscored - choice.table.cached  # before a preemption
+            if not seq.decoding and chunks and chunks[0].seq.decoding:
+                budget = min(budget, max_prompt_tokens)
+            tokens = min(seq.uncached, budget)
+            outputs = int(tokens == seq.uncached)
+            if (unscored := seq.group.first_unscored) is not None:
+                already_scored = unscored - seq.table.cached  # before a preemption
                 tokens = min(tokens, already_scored + scoring_budget)
                 outputs = max(tokens - already_scored, 0)
                 scoring_budget -= outputs
             if tokens:
-                chunks.append(Chunk(choice, tokens, outputs))
+                chunks.append(Chunk(seq, tokens, outputs))
                 budget -= tokens
         self.spare_rows = budget
         return chunks
 
-    def remove(self, choice: Choice) -> bool:
+    def _has_room(self) -> bool:
+        return len(self.running) - self._blocked < self.max_sequences
+
+    def _remove(self, seq: Sequence) -> bool:
         """Tells whether it was running or waiting."""
-        queues = [queue for queue in (self.running, self.waiting) if choice in queue]
+        queues = [queue for queue in (self.running, self.waiting) if seq in queue]
         for queue in queues:
-            queue.remove(choice)
-        self._pool.release(choice.table)
+            queue.remove(seq)
+        self._kv.free(seq.table)
         return bool(queues)
 
     def _grow_or_preempt(self) -> None:
         index = 0
         while index < len(self.running):
-            choice = self.running[index]
-            if self._pool.grow(choice.table, len(choice.tokens)):
+            seq = self.running[index]
+            if self._kv.allocate(seq.table, seq.tokens):
                 index += 1
                 continue
             youngest = self.running.pop()
-            self._pool.release(youngest.table)
-            youngest.job.metrics.preemptions += 1
+            self._kv.free(youngest.table)
+            youngest.group.metrics.preemptions += 1
             self.waiting.appendleft(youngest)
 
-    def _admit(self) -> Choice | None:
-        if not (self.waiting and self.has_room):
+    def _admit(self) -> Sequence | None:
+        if not (self.waiting and self._has_room()):
             return None
-        choice = self.waiting[0]
+        seq = self.waiting[0]
         # A hit stops short of the first token whose logits are needed.
-        unscored = choice.job.first_unscored
-        reusable = len(choice.tokens) - 1 if unscored is None else unscored
-        if not self._pool.admit(choice.table, choice.tokens, reusable):
+        unscored = seq.group.first_unscored
+        reusable = len(seq.tokens) - 1 if unscored is None else unscored
+        if not self._kv.allocate(seq.table, seq.tokens, reusable):
             return None
         self.running.append(self.waiting.popleft())
-        return choice
+        return seq

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 from forerun.backends.contract import Backend, Floats, Links, Logits, Matrix, Pass
 from forerun.batch import Slot, SlotTable
-from forerun.pages import PagePool
+from forerun.models.cache_manager import KVCacheManager
 
 
 class PassRunner(ABC):
     forward: Pass
 
-    def __init__(self, backend: Backend, pool: PagePool, window: int, first_seen: int = 0) -> None:
+    def __init__(
+        self, backend: Backend, kv: KVCacheManager, window: int, first_seen: int = 0
+    ) -> None:
         self.backend = backend
-        self.pool = pool
+        self.kv = kv
         self.seconds = 0.0  # spent in passes
         self.in_pass = False  # while it is, an exception leaves every sequence as it was
         self._visible = window, first_seen

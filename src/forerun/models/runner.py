@@ -7,6 +7,7 @@ from forerun.backends.opening import missing_operations
 from forerun.batch import Slot, SlotTable
 from forerun.config import EngineConfig
 from forerun.errors import DeviceError, InsufficientMemoryError, OptionError
+from forerun.models.cache_manager import KVCacheManager
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.heads.head import Head
@@ -14,7 +15,7 @@ from forerun.models.heads.runner import MOST_HEAD_ROWS, HeadRunner
 from forerun.models.passes import PassRunner
 from forerun.models.unused import note_unused
 from forerun.models.weights import Progress, Quantization, Weights
-from forerun.pages import PAGE_TOKENS, PagePool, PageTable, pages_for
+from forerun.pages import PAGE_TOKENS, PagePool, pages_for
 from forerun.sliding import SlidingPool
 
 _WORKING_BYTES = 128 << 20  # activations and logits
@@ -76,14 +77,16 @@ class Runner(PassRunner):
         if sliding:
             tokens = config.max_num_batched_tokens
             pool = SlidingPool(pages, idle_limit, sliding.window, sliding_pages, tokens)
-            model.sliding_cache = backend.cache(sliding.cache_shape, format, sliding_pages)
-        super().__init__(backend, pool, model.attention.kind.window)
-        self.cache = backend.cache(model.cache_shape, format, pages)
+        kv = KVCacheManager(backend, pool, format)
+        super().__init__(backend, kv, model.attention.kind.window)
+        self.cache = kv.new_cache(model.cache_shape)
+        if sliding:
+            model.sliding_cache = kv.new_sliding_cache(sliding.cache_shape)
         self.head, self.head_bytes = None, 0  # that the head's pass reads before its logits
         if head:
             replies = min(config.max_num_seqs, pages)
             rows = max(config.max_num_batched_tokens, replies * MOST_HEAD_ROWS)
-            self.head = HeadRunner(head, backend, pool, format, rows)
+            self.head = HeadRunner(head, backend, kv, rows)
             own_output = 0 if head.output is model.output else head.output.bytes
             self.head_bytes = parts[1].active_bytes - own_output
         self.score_with(model.output)
@@ -101,45 +104,8 @@ class Runner(PassRunner):
     def run(self, slots: Sequence[Slot]) -> Logits:
         return self._run(slots, self.head.links(slots) if self.head else None)
 
-    def keep(self, table: PageTable, slot: Slot, rows: Sequence[int]) -> None:
-        """Makes these rows of the last pass the next of the table's cached tokens."""
-        if slot.parents:
-            self.line_up(table, rows)
-        if self.head:
-            self.head.keep(slot, rows)
-
-    def line_up(self, table: PageTable, rows: Sequence[int]) -> None:
-        """Moves a tree's kept rows, which lie past the cached length, to where a chain's would."""
-        moves = [(row, depth) for depth, row in enumerate(rows) if row != depth]
-        if moves:
-            self._copy(
-                table.entries(table.cached + row for row, _ in moves),
-                table.entries(table.cached + depth for _, depth in moves),
-            )
-
-    def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
-        """Gives `table` all that `source` has cached and room for `tokens`, if pages allow."""
-        if not self.pool.fork(source, table, tokens):
-            return False
-        rest = range(table.cached, source.cached)
-        self._copy(source.entries(rest), table.entries(rest))
-        if self.head:
-            self.head.fork(source, table)
-        table.cached = source.cached
-        return True
-
     def _table(self, slots: Sequence[Slot]) -> SlotTable:
-        table, pool = super()._table(slots), self.pool
-        if isinstance(pool, SlidingPool):
-            return table.with_sliding(pool.attach(slots), pool.window)
-        return table
-
-    def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.cache.copy(sources, targets)
-        if isinstance(self.pool, SlidingPool):
-            self.model.sliding_cache.copy(*map(self.pool.sliding_entries, (sources, targets)))
-        if self.head:
-            self.head.cache.copy(sources, targets)
+        return self.kv.with_sliding_pages(super()._table(slots), slots)
 
     def _fit_pages(
         self, config: EngineConfig, weight_bytes: int, is_shared: bool = False

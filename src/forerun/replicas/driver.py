@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
 
-from forerun.engine.engine import Failure
+from forerun.driver import OnFailure, stream_requests
+from forerun.engine.engine import Event
 from forerun.engine.request import Intake, Request
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
@@ -25,40 +25,32 @@ class ReplicaDriver:
         self._relay, self._most_open = relay, most_open
 
     def run(
-        self, requests: Iterable[Request], on_failure: Callable[[int, ForerunError], None]
+        self, requests: Iterable[Request], on_failure: OnFailure
     ) -> Generator[Delta, None, None]:
-        """A lack of replicas ends the run, so that no row is blamed for it."""
-        pending = enumerate(requests)
-        inbox: queue.SimpleQueue[list[Delta | Failure]] = queue.SimpleQueue()
-        following: dict[int, Future[None]] = {}
+        inbox: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
 
         async def follow(index: int, request: Request) -> None:
             try:
                 with self._relay.submit([request]) as stream:
                     async for deltas in stream:
-                        inbox.put_nowait(
-                            [dataclasses.replace(it, prompt_index=index) for it in deltas]
-                        )
+                        indexed = (dataclasses.replace(it, prompt_index=index) for it in deltas)
+                        inbox.put_nowait([Event(index, it) for it in indexed])
             except ForerunError as error:
-                inbox.put_nowait([Failure(index, error)])
+                inbox.put_nowait([Event(index, error)])
 
+        def add(index: int, request: Request) -> None:
+            future = asyncio.run_coroutine_threadsafe(follow(index, request), loop)
+            following.add(future)  # since a loop does not keep its tasks alive
+            future.add_done_callback(following.discard)
+
+        def fail(index: int, error: ForerunError) -> None:
+            if isinstance(error, NoReplica):  # it ends the run, so that no row is blamed
+                raise error
+            on_failure(index, error)
+
+        following: set[Future[None]] = set()
         with _loop_in_a_thread() as loop:
-            while True:
-                for index, request in itertools.islice(pending, self._most_open - len(following)):
-                    following[index] = asyncio.run_coroutine_threadsafe(
-                        follow(index, request), loop
-                    )
-                if not following:
-                    return
-                for event in inbox.get():
-                    if isinstance(event, Failure) or event.result:
-                        del following[event.prompt_index]
-                    if not isinstance(event, Failure):
-                        yield event
-                    elif isinstance(event.error, NoReplica):
-                        raise event.error
-                    else:
-                        on_failure(*event)
+            yield from stream_requests(requests, self._most_open, add, inbox.get, fail)
 
 
 @contextlib.contextmanager

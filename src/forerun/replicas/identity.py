@@ -7,7 +7,7 @@ from pathlib import Path
 import mmh3
 
 from forerun.config import SamplingParams
-from forerun.engine.engine import Engine, delta_of
+from forerun.engine.engine import Engine
 from forerun.engine.request import Intake
 from forerun.text import Tokenizer
 
@@ -68,6 +68,6 @@ def _probe(engine: Engine, intake: Intake) -> str:
     ids = [at * intake.vocab_size // length for at in range(length)]
     engine.add(-1, intake.prepare({"prompt_token_ids": ids}, _PROBE))
     scores = []
-    while engine.scheduler.waiting or engine.scheduler.running:
-        scores += [delta_of(event).logprobs for event in engine.step()]
+    while engine.has_work:
+        scores += [event.delta.logprobs for event in engine.step()]
     return _digest([repr(scores).encode()])

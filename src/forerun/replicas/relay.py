@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 
-from forerun.engine.engine import Failure
+from forerun.engine.engine import Event
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.replicas.placement import Placement
@@ -34,6 +34,7 @@ class NoReplica(ForerunError):
 @dataclasses.dataclass
 class _Passage:
     request: Request
+    prompt_index: int
     given: Gathered = dataclasses.field(default_factory=lambda: Gathered(logprobs=False))
     losses: int = 0  # of replicas that accepted it, since its last token
     task: asyncio.Task[None] | None = None  # while it is not paused
@@ -55,8 +56,8 @@ class Relay(Dispatcher):
     def alive(self) -> bool:
         return bool(self.roster.members)
 
-    def add(self, id: int, request: Request) -> None:
-        self._passages[id] = _Passage(dataclasses.replace(request, compiled=None))
+    def add(self, id: int, request: Request, prompt_index: int) -> None:
+        self._passages[id] = _Passage(dataclasses.replace(request, compiled=None), prompt_index)
         self.resume(range(id, id + 1))
 
     def abort(self, ids: range) -> None:
@@ -125,9 +126,10 @@ class Relay(Dispatcher):
                     if delta.result and request.earlier:  # its replica saw only the end of it
                         delta.result.metrics.time_to_first_token = passage.time_to_first_token
                         delta.result.metrics.total_time = elapsed
-                self.deliver([dataclasses.replace(it, prompt_index=id) for it in message])
+                own = (dataclasses.replace(it, prompt_index=passage.prompt_index) for it in message)
+                self.deliver([Event(id, it) for it in own])
         passage.losses = losses  # which a pause does not reach
 
     def _fail(self, id: int, error: ForerunError) -> None:
         self._passages.pop(id, None)
-        self.deliver([Failure(id, error)])
+        self.deliver([Event(id, error)])

@@ -6,15 +6,13 @@ import itertools
 import logging
 import queue
 import threading
-import time
 from collections.abc import Callable, Sequence
 
-from forerun.engine.engine import Engine, Failure
+from forerun.engine.engine import Engine, Event
 from forerun.engine.recovery import blame
 from forerun.engine.request import Request
 from forerun.errors import ForerunError, describe
 from forerun.outputs import Delta
-from forerun.server.pacing import Pacer
 from forerun.server.streams import Dispatcher, Gauges, Stream
 
 _log = logging.getLogger("forerun.server")
@@ -46,8 +44,8 @@ class Service(Dispatcher):
             raise _stopped()
         return super().submit(requests)
 
-    def add(self, id: int, request: Request) -> None:
-        self._commands.put(functools.partial(self._add, id, request))
+    def add(self, id: int, request: Request, prompt_index: int) -> None:
+        self._commands.put(functools.partial(self._add, id, request, prompt_index))
 
     def abort(self, ids: range) -> None:
         self._command(self.engine.abort, ids)
@@ -59,7 +57,7 @@ class Service(Dispatcher):
         self._command(self.engine.resume, ids[::-1])
 
     def gauges(self) -> Gauges:
-        pool, running = self.engine.runner.pool, len(self.engine.scheduler.running)
+        pool, running = self.engine.runner.kv.pool, len(self.engine.scheduler.running)
         waiting = len(self.engine.scheduler.waiting)
         held = pool.count - pool.available
         return Gauges(running, waiting, pool.count, held, pool.idle, self._steps, self._generated)
@@ -69,14 +67,14 @@ class Service(Dispatcher):
         for id in ids:
             self._commands.put(functools.partial(method, id))
 
-    def _add(self, id: int, request: Request) -> None:
+    def _add(self, id: int, request: Request, prompt_index: int) -> None:
         try:
-            self.engine.add(id, request)
+            self.engine.add(id, request, prompt_index)
         except Exception as error:
-            self._call_on_loop(functools.partial(self.deliver, [Failure(id, blame(error))]))
+            self._call_on_loop(functools.partial(self.deliver, [Event(id, blame(error))]))
 
     def _fail_all(self) -> None:
-        self.deliver([Failure(id, _stopped()) for id in self._streams])
+        self.deliver([Event(id, _stopped()) for id in self._streams])
 
     def _work(self) -> None:
         try:
@@ -89,17 +87,15 @@ class Service(Dispatcher):
         self.on_stop()
 
     def _run_steps(self) -> None:
-        engine, scheduler, pacer = self.engine, self.engine.scheduler, Pacer()
+        engine = self.engine
+        engine.scheduler.pace_prompts()
         for self._steps in itertools.count():
             while not (self._commands.empty() and engine.has_work):
                 if (command := self._commands.get()) is None:
                     return
                 command()
-            scheduler.max_prompt_tokens = pacer.prompt_tokens(len(scheduler.running))
-            start = time.perf_counter()
             events = engine.step()
-            pacer.record(engine.last_rows, time.perf_counter() - start)
-            self._generated += sum(len(e.token_ids) for e in events if isinstance(e, Delta))
+            self._generated += sum(len(it.token_ids) for _, it in events if isinstance(it, Delta))
             if events:
                 self._call_on_loop(functools.partial(self.deliver, events))
 

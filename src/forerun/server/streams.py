@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from forerun.engine.engine import Failure
+from forerun.engine.engine import Event
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.logprobs import size_of
@@ -81,16 +81,14 @@ class Stream:
         self._dispatcher.release(self)
         self._arrived.set()
 
-    def receive(self, event: Delta | Failure) -> None:
-        if isinstance(event, Failure):
-            self._error = event.error
+    def receive(self, outcome: Delta | ForerunError) -> None:
+        if isinstance(outcome, ForerunError):
+            self._error = outcome
         else:
-            # The delta is this stream's alone, and a copy would cost more than all else here.
-            object.__setattr__(event, "prompt_index", event.prompt_index - self.ids.start)
-            self._unread.append(event)
-            self._unfinished -= event.result is not None
+            self._unread.append(outcome)
+            self._unfinished -= outcome.result is not None
             if not (self._is_awaited or self._paused):  # the reader is busy with earlier deltas
-                self._fall_behind(event)
+                self._fall_behind(outcome)
         self._arrived.set()
 
     def _fall_behind(self, delta: Delta) -> None:
@@ -115,8 +113,8 @@ class Dispatcher(ABC):
     def alive(self) -> bool: ...
 
     @abstractmethod
-    def add(self, id: int, request: Request) -> None:
-        """What comes of it goes to `deliver`, with `id` as its `prompt_index`."""
+    def add(self, id: int, request: Request, prompt_index: int) -> None:
+        """What comes of it goes to `deliver`."""
 
     @abstractmethod
     def abort(self, ids: range) -> None: ...
@@ -142,7 +140,7 @@ class Dispatcher(ABC):
         self._open_choices += stream.choices
         for id, request in zip(ids, requests, strict=True):
             self._streams[id] = stream
-            self.add(id, request)
+            self.add(id, request, id - ids.start)
         return stream
 
     def release(self, stream: Stream) -> None:
@@ -151,7 +149,7 @@ class Dispatcher(ABC):
         for id in stream.ids:
             self._streams.pop(id, None)
 
-    def deliver(self, events: Sequence[Delta | Failure]) -> None:
-        for event in events:
-            if stream := self._streams.get(event.prompt_index):
-                stream.receive(event)
+    def deliver(self, events: Sequence[Event]) -> None:
+        for id, outcome in events:
+            if stream := self._streams.get(id):
+                stream.receive(outcome)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forerun.batch import Slot
 from forerun.models.runner import Runner
-from forerun.pages import PAGE_TOKENS, PageTable
+from forerun.pages import PageTable
 from forerun.speculation.drafter import Path, Reply
 from forerun.speculation.shortlist import Shortlist
 from forerun.speculation.stepwise import Progress, StepwiseDrafter
@@ -25,14 +25,14 @@ class ModelDrafter(StepwiseDrafter):
         self._max_len = runner.max_len
 
     def backlog(self, reply: Reply) -> int | None:
-        if len(reply.tokens) > min(self.runner.max_len, self.runner.pool.count * PAGE_TOKENS):
+        if len(reply.tokens) > min(self.runner.max_len, self.runner.kv.capacity):
             self.forget(reply)
             return None
         table = self._settled(reply).table
         if table.pages:
             return len(reply.tokens) - table.cached
-        hits = self.runner.pool.hits(table, reply.tokens, len(reply.tokens) - 1)
-        return len(reply.tokens) - len(hits) * PAGE_TOKENS
+        hit = self.runner.kv.prefix_hit(table, reply.tokens, len(reply.tokens) - 1)
+        return len(reply.tokens) - hit
 
     def make_room(self, replies: Sequence[Reply]) -> list[Reply]:
         """Those that got pages for their tokens, at the cost of any that are not among them."""
@@ -50,7 +50,7 @@ class ModelDrafter(StepwiseDrafter):
         chunk = self._embeddable(tokens[table.cached : end])
         slot = Slot(chunk, table.cached, table.pages, scored)
         logits = self._shortlist.in_target_ids(self.runner.run([slot]))
-        self.runner.pool.advance(table, tokens, end)
+        self.runner.kv.commit(table, tokens, range(count))
         places = range(end - scored + 1, end + 1)
         draws = [
             reply.sampler.describe(row, reply.seed, tokens[:at], ())
@@ -64,10 +64,10 @@ class ModelDrafter(StepwiseDrafter):
             try:
                 self._settled(reply)  # for the next turn's prefix hit
             finally:
-                self.runner.pool.release(self._progress.pop(reply).table)
+                self.runner.kv.free(self._progress.pop(reply).table)
 
     def audit(self) -> None:
-        self.runner.pool.audit(progress.table for progress in self._progress.values())
+        self.runner.kv.audit(progress.table for progress in self._progress.values())
 
     def _settled(self, reply: Reply) -> Progress:
         """Keeps the rows of the last draft that turned out to be the reply, and drops the rest."""
@@ -83,17 +83,14 @@ class ModelDrafter(StepwiseDrafter):
                     break
                 rows.append(progress.row_of[path])
             del rows[len(reply.tokens) - 1 - table.cached :]  # the last token's logits are needed
-            self.runner.line_up(table, rows)
-            self.runner.pool.advance(table, reply.tokens, table.cached + len(rows))
+            self.runner.kv.commit(table, reply.tokens, rows)
             progress.drop_rows()
         return progress
 
     def _place(self, reply: Reply) -> bool:
-        progress, tokens, pool = self._settled(reply), reply.tokens, self.runner.pool
+        table = self._settled(reply).table
         self._note_tokens(reply)
-        if progress.table.pages:
-            return pool.grow(progress.table, len(tokens))
-        return pool.admit(progress.table, tokens, len(tokens) - 1)
+        return self.runner.kv.allocate(table, reply.tokens, len(reply.tokens) - 1)
 
     def _embeddable(self, tokens: Sequence[int]) -> list[int]:
         """A target with more padding can draw ids that this model lacks."""

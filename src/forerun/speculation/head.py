@@ -61,7 +61,7 @@ class HeadDrafter(StepwiseDrafter):
 
     def end_proposal(self) -> None:
         while self._borrowed:
-            self.runner.pool.trim(*self._borrowed.pop())
+            self.runner.kv.trim(*self._borrowed.pop())
 
     def audit(self) -> None:
         """It holds no pages between steps."""

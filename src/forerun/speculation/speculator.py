@@ -129,6 +129,10 @@ class Speculator:
                     self._switch_off(drafter.name, error)
         self._replies.pop(source, None)
 
+    def audit(self) -> None:
+        if self.model:
+            self.model.audit()
+
     def reply_of(self, source: Source) -> Reply:
         if reply := self._replies.get(source):
             reply.tokens += source.tokens[len(reply.tokens) :]

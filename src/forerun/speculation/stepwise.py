@@ -116,7 +116,7 @@ class StepwiseDrafter(ABC):
             len(tokens) <= self._most_rows
             and len(reply.tokens) + max(map(len, paths)) <= self._max_len
         )
-        if not (fits and self.runner.pool.grow(table, table.cached + len(tokens))):
+        if not (fits and self.runner.kv.reserve(table, len(tokens))):
             return None
         held, first_state = len(progress.tokens), progress.first_state
         return Slot(tokens, table.cached, table.pages, len(paths), parents, held, first_state)

@@ -22,6 +22,7 @@ class RecordingRunner(Runner):
 
     def score_with(self, output: Matrix) -> None:
         self.states = {}
+        self.kv.state_groups.append(self)
         self.width = self.model.hidden
         table, ones = (
             self.backend.states(MOST_ROWS, self.width),
@@ -44,7 +45,9 @@ class RecordingRunner(Runner):
         self._latest = self._read(batch, links=Links(rows, rows)).numpy()
         return logits
 
-    def keep(self, table: PageTable, slot: Slot, rows: Sequence[int]) -> None:
-        super().keep(table, slot, rows)
+    def commit(self, table: PageTable, first_state: int, rows: Sequence[int]) -> None:
         if (own := self.states.get(table.salt)) is not None:
-            own[slot.cached :][: len(rows)] = self._latest[slot.first_state :][list(rows)]
+            own[table.cached :][: len(rows)] = self._latest[first_state:][list(rows)]
+
+    def fork(self, source: PageTable, table: PageTable) -> None:
+        """Recorded requests have one choice."""

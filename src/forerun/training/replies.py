@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.config import SamplingParams
-from forerun.engine.engine import Engine, delta_of
+from forerun.engine.engine import Engine
 from forerun.engine.request import Intake
 from forerun.training.recording import MOST_TOKENS, RecordingRunner
 
@@ -67,17 +67,17 @@ def converse(
                 begin(next(ids), _Running(conversation, runner.width))
             if not running:
                 return
-            for delta in map(delta_of, engine.step()):
-                one = running[delta.prompt_index]
+            for event in engine.step():
+                one, delta = running[event.request_id], event.delta
                 one.generated += delta.token_ids
                 if delta.result and one.turn.is_last:
-                    del running[delta.prompt_index], runner.states[one.salt]
+                    del running[event.request_id], runner.states[one.salt]
                     if len(one.generated) > 1:
                         yield one.sample()
                 elif delta.result:
                     one.written = min(one.written, len(one.turn.prompt))
                     one.turn, one.generated = one.conversation.send(one.generated), []
-                    begin(delta.prompt_index, one)
+                    begin(event.request_id, one)
         yield from (one.sample() for one in running.values() if len(one.generated) > 1)
     finally:
         for id in running:

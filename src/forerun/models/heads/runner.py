@@ -6,9 +6,10 @@ import numpy as np
 
 from forerun.backends.contract import Backend, Floats, Format, Links, Logits, Matrix, Ops, Tensor
 from forerun.batch import Slot
+from forerun.models.cache_manager import KVCacheManager
 from forerun.models.heads.head import Head
 from forerun.models.passes import PassRunner
-from forerun.pages import PAGE_TOKENS, PagePool, PageTable
+from forerun.pages import PAGE_TOKENS, PageTable
 
 MOST_HEAD_ROWS = 64  # of one reply's tree
 
@@ -21,13 +22,13 @@ class HeadRunner(PassRunner):
     hit, a preemption or a pause.
     """
 
-    def __init__(
-        self, head: Head, backend: Backend, pool: PagePool, format: Format, step_rows: int
-    ) -> None:
-        super().__init__(backend, pool, head.attention.kind.window, first_seen=1)
+    def __init__(self, head: Head, backend: Backend, kv: KVCacheManager, step_rows: int) -> None:
+        super().__init__(backend, kv, head.attention.kind.window, first_seen=1)
         self.head = head
-        self.cache = backend.cache(head.attention.cache_shape(1), format, pool.count)
-        self._states = backend.states(pool.count + step_rows, head.target.hidden)
+        self.cache = kv.new_cache(head.attention.cache_shape(1))
+        self._page_rows = kv.pool.count
+        self._states = backend.states(self._page_rows + step_rows, head.target.hidden)
+        kv.state_groups.append(self)
 
     @staticmethod
     def page_bytes(head: Head, backend: Backend, format: Format) -> int:
@@ -53,19 +54,17 @@ class HeadRunner(PassRunner):
         recalled: list[int] = []
         remembered: list[int] = []
         for slot in slots:
-            first, count = self.pool.count + slot.first_state, len(slot.tokens)
+            first, count = self._page_rows + slot.first_state, len(slot.tokens)
             parents = slot.parents or range(-1, count - 1)
             before = slot.pages[(slot.cached - 1) // PAGE_TOKENS] if slot.cached else -1
             recalled += [before if at < 0 else first + at for at in parents[slot.held :]]
             remembered += range(first + slot.held, first + count)
         return Links(np.array(recalled, np.int32), np.array(remembered, np.int32))
 
-    def keep(self, slot: Slot, rows: Sequence[int]) -> None:
-        """These rows of the target's last pass now follow the slot's cached tokens."""
-        first = self.pool.count + slot.first_state
+    def commit(self, table: PageTable, first_state: int, rows: Sequence[int]) -> None:
         newest = {
-            slot.pages[place // PAGE_TOKENS]: first + row
-            for place, row in enumerate(rows, slot.cached)
+            table.pages[place // PAGE_TOKENS]: self._page_rows + first_state + row
+            for place, row in enumerate(rows, table.cached)
         }
         self._states.copy(list(newest.values()), list(newest))
 

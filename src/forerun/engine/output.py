@@ -1,0 +1,139 @@
+"""From a group's sampled tokens to its deltas: text, stop rules, logprobs and metrics."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from forerun.backends.contract import Logits
+from forerun.engine.sequence import Sequence, SequenceGroup
+from forerun.logprobs import PackedLogprobs
+from forerun.outputs import CompletionOutput, Delta, DraftCounts, RequestOutput, TokenLogprobs
+from forerun.sampling.verify import Draft, Walk
+from forerun.text import TextStream, Tokenizer
+
+
+@dataclasses.dataclass(slots=True)
+class _Text:
+    detokenizer: TextStream
+    pieces: list[str] = dataclasses.field(default_factory=list)
+    stop_reason: str | int | None = None
+
+
+class OutputProcessor:
+    """For one request. It alone appends to a sequence, since a stop rule may cut a draft short."""
+
+    def __init__(
+        self, group: SequenceGroup, tokenizer: Tokenizer, prompt_index: int, now: float
+    ) -> None:
+        self.group, request = group, group.request
+        self._prompt_index, self._arrival, self._was_scheduled = prompt_index, now, False
+        # All that a reply's text needs of the prompt, which may begin with many special tokens.
+        opening = next(([id] for id in request.prompt_ids if tokenizer.piece(id)), [])
+        self._texts = [
+            _Text(TextStream(tokenizer, opening, group.compiled.stop, request.markers))
+            for _ in group.seqs
+        ]
+        for delta in request.earlier:  # from another engine. The scheduler sees a preemption
+            self._extend(group.seqs[delta.index], delta.token_ids)
+            group.metrics.generated_tokens += len(delta.token_ids)
+            group.metrics.steps += len(delta.token_ids)
+
+    def note_scheduled(self, seq: Sequence, now: float) -> None:
+        if not self._was_scheduled:
+            self._was_scheduled = True
+            self.group.metrics.queue_time = now - self._arrival
+            self.group.metrics.cached_tokens = min(seq.table.cached, seq.prompt_length)
+
+    def score_prompt(self, logits: Logits, rows: range) -> None:
+        """Takes prompt logprobs from `rows`, which begin at the group's `first_unscored`."""
+        request, scored = self.group.request, self.group.prompt_logprobs
+        if scored is not None and len(scored) < len(request.prompt_ids):
+            tokens = request.prompt_ids[len(scored) : len(scored) + len(rows)]
+            scored += _logprobs(logits, rows, tokens, request.params.prompt_logprobs or 0)
+
+    def append(
+        self, seq: Sequence, draft: Draft, walk: Walk, logits: Logits, first_row: int, now: float
+    ) -> Delta:
+        is_first, top = not seq.generated, seq.params.logprobs
+        texts = self._extend(seq, walk.tokens)
+        taken, accepted = walk.tokens[: len(texts)], walk.rows[1 : len(texts) + 1]
+        self._count(draft, accepted, len(taken), now)
+        drafters: list[str | None] = [draft.drafters[row] for row in accepted]
+        rows = (first_row + row for row in walk.rows)
+        return Delta(
+            prompt_index=self._prompt_index,
+            index=seq.index,
+            token_ids=taken,
+            text="".join(texts),
+            logprobs=None if top is None else _logprobs(logits, rows, taken, top),
+            finish_reason=seq.finish_reason,
+            result=self._result(now) if seq.finish_reason else None,
+            token_texts=texts,
+            token_drafters=drafters + [None] * (len(taken) - len(drafters)),
+            prompt_logprobs=self.group.prompt_logprobs if is_first else None,
+        )
+
+    def _extend(self, seq: Sequence, tokens: Iterable[int]) -> list[str]:
+        """One token at a time, so that a stop rule sees what it would alone. Gives their texts."""
+        text, pieces = self._texts[seq.index], []
+        for token in tokens:
+            pieces.append(self._take(seq, token))
+            if seq.finish_reason or len(seq.tokens) == seq.length_limit:
+                break
+        if len(seq.tokens) == seq.length_limit:
+            seq.finish_reason = seq.finish_reason or "length"
+        if seq.finish_reason and pieces:
+            pieces[-1] += text.detokenizer.finish()
+        text.pieces += pieces
+        return pieces
+
+    def _take(self, seq: Sequence, token: int) -> str:
+        text = self._texts[seq.index]
+        seq.tokens.append(token)
+        if token in self.group.request.stop_ids:
+            seq.finish_reason = "stop"
+            text.stop_reason = token if token in seq.params.stop_token_ids else None
+            return ""
+        piece = text.detokenizer.push(token, may_stop=seq.generated > seq.params.min_tokens)
+        if text.detokenizer.stopped_by is not None:
+            seq.finish_reason, text.stop_reason = "stop", text.detokenizer.stopped_by
+        return piece
+
+    def _count(self, draft: Draft, accepted: list[int], tokens: int, now: float) -> None:
+        metrics = self.group.metrics
+        if not metrics.steps:
+            metrics.time_to_first_token = now - self._arrival
+        metrics.steps += bool(tokens)
+        metrics.generated_tokens += tokens
+        depths = [0]
+        for row in range(1, len(draft.tokens)):
+            depths.append(depths[draft.parents[row]] + 1)
+            own = metrics.by_drafter.setdefault(draft.drafters[row], DraftCounts())
+            for counts in (metrics, own, metrics.by_depth.setdefault(depths[row], DraftCounts())):
+                counts.drafted += 1
+                counts.accepted += row in accepted
+
+    def _result(self, now: float) -> RequestOutput | None:
+        """Once every sequence has finished. It has no logprobs, which only the deltas carry."""
+        if not all(seq.finish_reason for seq in self.group.seqs):
+            return None
+        outputs = [
+            CompletionOutput(
+                seq.index,
+                seq.tokens[seq.prompt_length :],
+                "".join(text.pieces),
+                None,
+                seq.finish_reason,
+                text.stop_reason,
+            )
+            for seq, text in zip(self.group.seqs, self._texts, strict=True)
+            if seq.finish_reason
+        ]
+        metrics = dataclasses.replace(self.group.metrics, total_time=now - self._arrival)
+        return RequestOutput(list(self.group.request.prompt_ids), None, outputs, metrics)
+
+
+def _logprobs(
+    logits: Logits, rows: Iterable[int], tokens: Iterable[int], top: int
+) -> list[TokenLogprobs]:
+    pairs = zip(rows, tokens, strict=False)
+    return [PackedLogprobs(logits.logprobs(row, token, top)) for row, token in pairs]
