@@ -67,9 +67,7 @@ def simulate_time(llm, row=0.02, drafter=0.05):
     old = engine.speculator
     if old.model:
         old.model.relative_size = drafter
-    engine.speculator = Speculator(
-        old.config, old.drafters, old.model, lambda: clock.now, old.reach
-    )
+    engine.speculator = Speculator(old.config, old.drafters, lambda: clock.now, old.active_experts)
     return clock
 
 
@@ -90,8 +88,8 @@ def chain(right, wrong=0):
     return shape
 
 
-def tree(most_right=8, decoys=12):
-    return scripted.tree(VOCABULARY, most_right, decoys)
+def tree(max_right=8, decoys=12):
+    return scripted.tree(VOCABULARY, max_right, decoys)
 
 
 def script(llm, results, shape):

@@ -22,7 +22,7 @@ def record_logits(llm):
     guess, run = drafter.guess, drafter._run
 
     def recorded_run(slots, paths):
-        passes.append(drafter._shortlist.in_target_ids(logits := run(slots, paths)))
+        passes.append(drafter._vocabulary.in_target_ids(logits := run(slots, paths)))
         return logits
 
     def recorded_guess(wanted):
@@ -46,7 +46,7 @@ def ask_head(llm, tokens, path):
     engine.step()
     [choice] = engine.scheduler.running
     choice.tokens[-1] = tokens[-1]  # not yet cached, so free to change
-    reply = engine.speculator.reply_of(choice)
+    reply = engine.speculator.view_of(choice)
     engine.speculator.model.make_room([reply])
     for depth in range(len(path) + 1):
         assert engine.speculator.model.guess({reply: [tuple(path[:depth])]})

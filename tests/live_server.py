@@ -14,7 +14,7 @@ import openai
 
 from forerun.config import EngineConfig
 from forerun.engine.loading import load_engine
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.server.app import create_app
 from forerun.server.listening import Server, listen, url_of
 from forerun.server.service import Service
@@ -69,11 +69,11 @@ def _not_json(word):
 
 
 class Served:
-    def __init__(self, listener, service, intake, server, api_key):
+    def __init__(self, listener, service, processor, server, api_key):
         self.address = listener.getsockname()
         self.url = url_of(listener)
         self.service, self.engine = service, service.engine
-        self.intake, self.server = intake, server
+        self.processor, self.server = processor, server
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=api_key or "unused",
@@ -131,13 +131,13 @@ class Served:
 @contextlib.contextmanager
 def serve(model, *, max_queued=256, api_key=None, origins=(), chat_template=None, **options):
     config = EngineConfig(model=model, **{"threads": 1, "kv_cache_tokens": 16384, **options})
-    engine, intake = load_engine(config, None, chat_template)
+    engine, processor = load_engine(config, None, chat_template)
     with listen("127.0.0.1", 0) as listener:
         # Connections inherit this, so a reader that stalls fills its socket soon.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
         service = Service(engine, max_queued)
-        server = Server(create_app(service, intake, MODEL, api_key, origins))
-        served = Served(listener, service, intake, server, api_key)
+        server = Server(create_app(service, processor, MODEL, api_key, origins))
+        served = Served(listener, service, processor, server, api_key)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:
@@ -181,22 +181,22 @@ def held(served):
 
 def dictate(monkeypatch, text):
     """Makes every reply be `text`, which a random model would never write."""
-    prepare = Intake.prepare
+    prepare = InputProcessor.prepare
 
     def dictated(self, prompt, params, *markers, like=None):
         params = dataclasses.replace(params, structured_outputs={"choice": [text]})
         return prepare(self, prompt, params, *markers, like=like)
 
-    monkeypatch.setattr(Intake, "prepare", dictated)
+    monkeypatch.setattr(InputProcessor, "prepare", dictated)
 
 
 def prompts_seen(monkeypatch):
     """The list to which each prompt's text is added, after the template."""
-    seen, encode = [], Intake.encode
+    seen, encode = [], InputProcessor.encode
 
     def watched(self, text, add_special_tokens):
         seen.append(text)
         return encode(self, text, add_special_tokens)
 
-    monkeypatch.setattr(Intake, "encode", watched)
+    monkeypatch.setattr(InputProcessor, "encode", watched)
     return seen

@@ -12,7 +12,7 @@ from forerun import LLM, SamplingParams
 from forerun.cli import batch, flags
 from forerun.config import EngineConfig
 from forerun.driver import Driver
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from tiny_models import write_tiny_llama
 
 SHORT = ["--seed", "1", "--max-tokens", "8", "--ignore-eos"]
@@ -66,9 +66,11 @@ def test_the_version_is_the_installed_one(forerun, monkeypatch, tmp_path):
 
 def test_flags_reach_the_engine(forerun, monkeypatch, model):
     seen = []
-    start, prepare = Driver.__init__, Intake.prepare
+    start, prepare = Driver.__init__, InputProcessor.prepare
     monkeypatch.setattr(Driver, "__init__", lambda s, c, **k: seen.append(c) or start(s, c, **k))
-    monkeypatch.setattr(Intake, "prepare", lambda s, p, o: seen.append(o) or prepare(s, p, o))
+    monkeypatch.setattr(
+        InputProcessor, "prepare", lambda s, p, o: seen.append(o) or prepare(s, p, o)
+    )
     line = """--no-enable-prefix-caching --speculative-config {"method":"naive"} --threads 1
         --stop a --stop b --stop-token-ids 5 --logit-bias {"7":-1} --top-k -1 --max-tokens 2"""
     assert forerun("generate", model, "hi", *line.split()).status == 0
@@ -117,7 +119,7 @@ def test_input_that_the_model_refuses_is_one_line(forerun, model, arguments, wor
 
 
 def test_running_out_of_memory_is_one_line(forerun, monkeypatch, model):
-    monkeypatch.setattr(Intake, "prepare", lambda *_: bytes(2**62))
+    monkeypatch.setattr(InputProcessor, "prepare", lambda *_: bytes(2**62))
     status, _, [line] = forerun("generate", model, "hi")
     assert status == 1
     assert "out of memory" in line

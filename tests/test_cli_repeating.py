@@ -16,7 +16,7 @@ from forerun.backends.cpu import _native
 from forerun.cli import saving
 from forerun.driver import Driver
 from forerun.engine.engine import Engine
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from test_cli_jobs import SHORT, call, essence
 from test_source import NAME, hub  # noqa: F401
 from tiny_gguf import convert
@@ -63,15 +63,15 @@ def stop(job, target, interrupt_after):
 @pytest.fixture
 def ended(job, model, target, expected, monkeypatch):
     """A job whose BAD rows failed for a passing reason. Gives its good rows as they are written."""
-    prepare = Intake.prepare
+    prepare = InputProcessor.prepare
 
-    def failing(intake, prompt, params):
+    def failing(processor, prompt, params):
         if prompt["prompt_token_ids"][0] in BAD:
             raise PromptError("not now")
-        return prepare(intake, prompt, params)
+        return prepare(processor, prompt, params)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Intake, "prepare", failing)
+        patch.setattr(InputProcessor, "prepare", failing)
         ran = job(model)
     assert ran.status == 1 and ran.err[-1].endswith("the same command tries the failed rows again")
     return {line for line in target.read_text().splitlines() if "not now" not in line}

@@ -44,7 +44,7 @@ def test_after_any_step(tiny, case):
     first, second = plain_llm(tiny), LLM(tiny, threads=1, max_num_batched_tokens=16)
     options = {"seed": 3, "temperature": 1, "max_tokens": 40, "ignore_eos": True} | CASES[case]
     if case == "held-back text":
-        options["stop"] = [first._driver.intake.tokenizer.decode([70, 71, 71, 70, 70])]
+        options["stop"] = [first._driver.processor.tokenizer.decode([70, 71, 71, 70, 70])]
     request = first._driver.prepare(prompt(30), SamplingParams(**options))
     steps = list(steps_of(engine_of(first), request))
     whole = joined(delta for step in steps for delta in step)

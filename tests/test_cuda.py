@@ -19,7 +19,7 @@ import triton
 from compile_kernels import GPUS
 from forerun import LLM, DeviceError, InsufficientMemoryError, OptionError, SamplingParams
 from forerun.backends import cuda, open_backend
-from forerun.backends.cuda import gpu, logits, passes, products, tilings
+from forerun.backends.cuda import gpu, logits, matmul, passes, tilings
 from forerun.batch import SlotTable
 from forerun.conformance import suite
 from forerun.conformance.checking import chunk, noise, rowwise
@@ -186,12 +186,12 @@ def test_the_tiles_of_a_large_gpu_give_the_right_product(format, bound, monkeypa
 
 
 def test_a_tiling_that_rounds_differently_is_not_used(monkeypatch):
-    def skewed(x, matrix, residual, out, narrow, tiling):
-        launch = products.product(x, matrix, residual, out, narrow, tiling)
-        return lambda: (launch(), out.mul_(1 + 2**-20 * (tiling.rows > tilings.LEAST_ROWS)))
+    def skewed(x, matrix, residual, out, compute_dtype, tiling):
+        launch = matmul.product(x, matrix, residual, out, compute_dtype, tiling)
+        return lambda: (launch(), out.mul_(1 + 2**-20 * (tiling.rows > tilings.MIN_ROWS)))
 
     refused = []
-    for product in (products.product, skewed):
+    for product in (matmul.product, skewed):
         monkeypatch.setattr(tilings, "product", product)
         backend = open_backend("cuda")
         matrix = backend.matrix("f16", 32, 32)

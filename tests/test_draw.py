@@ -39,11 +39,14 @@ def test_draws_match_the_twin(kernels, size, filters):
         logits[1::5] = -np.inf
         expected = twin_draw(logits, *filters, seed, seed + 5)
         assert _native.draw(kernels, logits, *filters, seed, seed + 5) == expected
-        tokens, chances = zip(
+        tokens, probabilities = zip(
             *_native.guesses(kernels, logits, *filters, seed, seed + 5, 4), strict=True
         )
         assert tokens[0] == expected and len(set(tokens)) == len(tokens)
-        assert sorted(chances, reverse=True) == list(chances) and sum(chances) <= 1.0001
+        assert (
+            sorted(probabilities, reverse=True) == list(probabilities)
+            and sum(probabilities) <= 1.0001
+        )
 
 
 def test_greedy_ties_go_to_the_lower_id(kernels):

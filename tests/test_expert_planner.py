@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from forerun import LLM
+from forerun.speculation.active_experts import ActiveExperts
 from forerun.speculation.cost import CostCurve, Load
-from forerun.speculation.reach import ExpertReach
 from harness import engine_of, plain_llm, prompt, simulate_time
 from test_planner import PARAMS, Oracle, target_rows
 from tiny_models import write_tiny
@@ -26,44 +26,46 @@ def mean_read(rows, **routing):
     return np.mean([read(rows, chooser, **routing) for _ in range(200)])
 
 
-def expected(reach, rows):
-    return CHOSEN + float(reach.extra(np.array(float(rows))))
+def expected(active_experts, rows):
+    return CHOSEN + float(active_experts.extra(np.array(float(rows))))
 
 
 def test_it_starts_from_random_routing():
-    reach = ExpertReach(COUNT, CHOSEN, 0.1)
+    active_experts = ActiveExperts(COUNT, CHOSEN, 0.1)
     for rows in (1, 2, 4, 8, 32, 128):
-        assert expected(reach, rows) == pytest.approx(mean_read(rows), rel=0.04)
+        assert expected(active_experts, rows) == pytest.approx(mean_read(rows), rel=0.04)
 
 
 def test_it_learns_that_neighbours_choose_alike_and_that_some_experts_are_unused():
-    reach, chooser = ExpertReach(COUNT, CHOSEN, 0.1), random.Random(1)
+    active_experts, chooser = ActiveExperts(COUNT, CHOSEN, 0.1), random.Random(1)
     routing = {"used": 45, "repeat": 0.5}
     for _ in range(300):
         rows = chooser.choice([1, 2, 3, 5, 8, 200])
-        reach.observe(rows, np.mean([read(rows, chooser, **routing) for _ in range(4)]))
+        active_experts.observe(rows, np.mean([read(rows, chooser, **routing) for _ in range(4)]))
     for rows in (2, 4, 8, 128):
-        assert expected(reach, rows) == pytest.approx(mean_read(rows, **routing), rel=0.1)
+        assert expected(active_experts, rows) == pytest.approx(mean_read(rows, **routing), rel=0.1)
 
 
 def test_a_long_prompt_does_not_make_drafts_look_cheap():
-    reach, chooser = ExpertReach(COUNT, CHOSEN, 0.1), random.Random(1)
+    active_experts, chooser = ActiveExperts(COUNT, CHOSEN, 0.1), random.Random(1)
     for _ in range(40):
-        reach.observe(512, read(512, chooser, used=45))
-    assert expected(reach, 4) == pytest.approx(mean_read(4, used=45), rel=0.05)
+        active_experts.observe(512, read(512, chooser, used=45))
+    assert expected(active_experts, 4) == pytest.approx(mean_read(4, used=45), rel=0.05)
 
 
 def test_rows_add_no_experts_where_all_are_chosen():
-    reach = ExpertReach(CHOSEN, CHOSEN, 0.1)
+    active_experts = ActiveExperts(CHOSEN, CHOSEN, 0.1)
     for rows in (1, 2, 100):
-        assert reach.observe(rows, CHOSEN) == 0 and expected(reach, rows) == CHOSEN
+        assert (
+            active_experts.observe(rows, CHOSEN) == 0 and expected(active_experts, rows) == CHOSEN
+        )
 
 
 def test_the_cost_of_a_few_rows_foretells_that_of_many():
     def truth(rows, experts):
         return 1 + 0.06 * (rows - 1) + 0.1 * (experts - CHOSEN)
 
-    counting, blind = CostCurve(ExpertReach(COUNT, CHOSEN, 0.1)), CostCurve()
+    counting, blind = CostCurve(ActiveExperts(COUNT, CHOSEN, 0.1)), CostCurve()
     chooser = random.Random(0)
     for _ in range(200):
         rows = chooser.randint(1, 4)
@@ -97,7 +99,7 @@ def decode(mixture, oracle, experts_cost=True, counts_experts=True):
     engine = engine_of(llm)
     engine.speculator.drafters = [oracle]
     if not counts_experts:
-        engine.speculator.reach = None
+        engine.speculator.active_experts = None
     clock, runner = simulate_time(llm, row=0.02), engine.runner
     price, run = experts_cost * runner.expert_bytes / runner.active_bytes, runner.run
 

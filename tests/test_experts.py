@@ -69,10 +69,10 @@ class Mixture:
         logs = (
             np.logaddexp(0, scores) if routing.sigmoid else np.logaddexp.reduce(scores.T)[:, None]
         )
-        chances = np.exp(scores - logs)
-        ranks = (chances + self.bias).reshape(len(scores), routing.groups, -1)
+        probabilities = np.exp(scores - logs)
+        ranks = (probabilities + self.bias).reshape(len(scores), routing.groups, -1)
         ranks[~best(np.sort(ranks)[..., -2:].sum(-1), routing.chosen_groups)] = -np.inf
-        weights = chances * best(ranks.reshape(scores.shape), routing.chosen)
+        weights = probabilities * best(ranks.reshape(scores.shape), routing.chosen)
         totals = np.maximum(weights.sum(1, keepdims=True), 1e-12) if routing.normalize else 1
         return weights / totals * routing.scale
 

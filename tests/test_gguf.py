@@ -158,9 +158,9 @@ def test_parts_alignment_and_a_name_with_no_suffix(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(
-    ("kind", "most_bits"), [(Type.Q8_0, 8.5), (Type.Q4_0, 4.5), (Type.Q4_K, 5.0)]
+    ("kind", "max_bits"), [(Type.Q8_0, 8.5), (Type.Q4_0, 4.5), (Type.Q4_K, 5.0)]
 )
-def test_block_types_stay_small_and_close(tmp_path, caplog, monkeypatch, family, kind, most_bits):
+def test_block_types_stay_small_and_close(tmp_path, caplog, monkeypatch, family, kind, max_bits):
     experts = {"moe_intermediate_size": 256, "num_experts_per_tok": 8} if "moe" in family else {}
     model = convert(write_tiny(family, tmp_path, **WIDE, **experts)).quantize(kind)
     path, twin = model.write(tmp_path / "m.gguf"), model.dequantized().write(tmp_path / "f.gguf")
@@ -170,7 +170,7 @@ def test_block_types_stay_small_and_close(tmp_path, caplog, monkeypatch, family,
         bound = {"portable": 0.04, "avx2": 0.08, "avx512bw": 0.08}.get(kernels.name, 0.06)
         assert np.abs(logprobs(path) - logprobs(twin)).mean() < bound, kernels.name
     small, full = (engine_of(plain_llm(each)).runner.weight_bytes for each in (path, twin))
-    assert small < 1.05 * full * most_bits / 32
+    assert small < 1.05 * full * max_bits / 32
     assert open_checkpoint(str(path)).least_bits <= 1.01 * 32 * small / full
     assert not caplog.messages
 

@@ -32,7 +32,7 @@ def eagle3(heads, tmp_path):
 
 def drafters(folder, **speculation):
     speculator = engine_of(LLM(folder, speculative_config=speculation)).speculator
-    names = {each.name for each in [*speculator.drafters, speculator.model] if each}
+    names = {each.name for each in speculator.drafters}
     return names - {"prediction", "grammar"}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from forerun import LLM
 from forerun.conformance.scripted import ScriptedSpeculator
-from forerun.speculation import shortlist
+from forerun.speculation import draft_vocabulary
 from harness import (
     assert_idle,
     chain,
@@ -223,8 +223,8 @@ def test_the_end_of_the_context_or_of_the_cache(case, limit):
 
 
 def test_an_mtp_head_scores_a_shortlist_of_its_targets_vocabulary(cases, monkeypatch):
-    monkeypatch.setattr(shortlist, "_LEAST_COMMON", 200)
-    monkeypatch.setattr(shortlist, "_RECENT", 60)
+    monkeypatch.setattr(draft_vocabulary, "_MIN_COMMON", 200)
+    monkeypatch.setattr(draft_vocabulary, "_RECENT", 60)
     llm, whole = cases["ernie"].llm({}), cases["ernie"].llm()
     simulate_time(llm, row=0.005, drafter=0.01)
     seen, expected = record_logits(llm), record_logits(whole)

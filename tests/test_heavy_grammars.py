@@ -251,19 +251,19 @@ def test_others_go_on_while_a_mask_is_awaited(tiny, plain, monkeypatch):
 
 
 def test_a_mask_never_comes_from_the_branch_that_was_left(plain):
-    intake = plain._driver.intake
+    processor = plain._driver.processor
     shape = StructuredOutputsParams(grammar='start: "1" WORD "!" | "2" WORD "?"\nWORD: /[a-c]+/')
-    grammar = intake.grammars.compile(shape)
-    first, second = (intake.encode(text, False) for text in ("1abc", "2abc"))
+    grammar = processor.grammars.compile(shape)
+    first, second = (processor.encode(text, False) for text in ("1abc", "2abc"))
     constraint = Constraint(grammar, Budget(), 0)
     masks = [constraint.allowed([], path).tobytes() for path in (first, second)]
     assert masks[0] != masks[1] == Constraint(grammar, Budget(), 0).allowed([], second).tobytes()
 
 
 def test_a_committed_token_that_the_grammar_rejects_is_an_error(plain):
-    intake = plain._driver.intake
-    grammar = intake.grammars.compile(StructuredOutputsParams(regex="[0-9]+"))
+    processor = plain._driver.processor
+    grammar = processor.grammars.compile(StructuredOutputsParams(regex="[0-9]+"))
     constraint = Constraint(grammar, Budget(), 0)
-    assert not constraint.allowed(intake.encode("1x", False), []).any()
+    assert not constraint.allowed(processor.encode("1x", False), []).any()
     with pytest.raises(OptionError, match="cannot be enforced"):
         constraint.check()

@@ -8,19 +8,19 @@ from forerun import LLM, SamplingParams
 from forerun.config import SpeculativeConfig
 from forerun.speculation import recycle, suffix
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.prediction import PredictionDrafter, index_prediction
-from forerun.speculation.suffix import SuffixDrafter
+from forerun.speculation.prediction import PredictionProposer, index_prediction
+from forerun.speculation.suffix import SuffixProposer
 from forerun.speculation.tree import Tree
 from harness import SMOLLM, engine_of, prompt, simulate_time
-from test_ngram import Reply, chain
+from test_ngram import SequenceView, chain
 
 
 def suffix_drafter(*earlier, **options):
-    drafter = SuffixDrafter(
+    drafter = SuffixProposer(
         SpeculativeConfig(**{f"suffix_decoding_{k}": v for k, v in options.items()})
     )
     for tokens in earlier:
-        drafter.forget(Reply(tokens))
+        drafter.forget(SequenceView(tokens))
     return drafter
 
 
@@ -29,7 +29,9 @@ def tokens_of(cursor):
 
 
 def test_suffix_ranks_by_frequency_at_each_level():
-    cursor = suffix_drafter().cursor(Reply([1, 2, 7, 50, 1, 2, 8, 51, 1, 2, 7, 60, 1, 3, 52, 1]))
+    cursor = suffix_drafter().cursor(
+        SequenceView([1, 2, 7, 50, 1, 2, 8, 51, 1, 2, 7, 60, 1, 3, 52, 1])
+    )
     assert tokens_of(cursor) == [2, 3]
     assert tokens_of(cursor.after(2)) == [7, 8]
     assert cursor.after(9) is None
@@ -37,23 +39,23 @@ def test_suffix_ranks_by_frequency_at_each_level():
 
 def test_suffix_remembers_earlier_replies_under_their_salt():
     drafter = suffix_drafter([1, 2, 3, 4, 5])
-    assert chain(drafter.cursor(Reply([9, 2])), 9) == [3, 4, 5]
-    assert drafter.cursor(Reply([9, 2], params=SamplingParams(cache_salt="other"))) is None
+    assert chain(drafter.cursor(SequenceView([9, 2])), 9) == [3, 4, 5]
+    assert drafter.cursor(SequenceView([9, 2], params=SamplingParams(cache_salt="other"))) is None
 
 
 def test_salts_stay_apart_when_their_buckets_collide(monkeypatch):
     monkeypatch.setattr(suffix, "_BUCKETS", 1)
     drafter = suffix_drafter([1, 2, 3])
-    assert chain(drafter.cursor(Reply([2])), 9) == [3]
-    assert drafter.cursor(Reply([2], params=SamplingParams(cache_salt="other"))) is None
+    assert chain(drafter.cursor(SequenceView([2])), 9) == [3]
+    assert drafter.cursor(SequenceView([2], params=SamplingParams(cache_salt="other"))) is None
 
 
 def test_suffix_forgets_the_oldest_replies(monkeypatch):
-    monkeypatch.setattr(suffix, "_MOST_REMEMBERED", 64)
+    monkeypatch.setattr(suffix, "_MAX_REMEMBERED", 64)
     drafter = suffix_drafter(*(list(range(start, start + 10)) for start in range(0, 500, 10)))
-    known = [start for start in range(0, 500, 10) if drafter.cursor(Reply([start + 1]))]
+    known = [start for start in range(0, 500, 10) if drafter.cursor(SequenceView([start + 1]))]
     assert known == list(range(440, 500, 10))
-    assert chain(drafter.cursor(Reply([441])), 20) == list(range(442, 450))
+    assert chain(drafter.cursor(SequenceView([441])), 20) == list(range(442, 450))
 
 
 @pytest.mark.parametrize(
@@ -69,14 +71,14 @@ def test_suffix_forgets_the_oldest_replies(monkeypatch):
 )
 def test_the_suffix_limits(options, expected):
     drafter = suffix_drafter([1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], [1, 2, 3, 9], **options)
-    assert chain(drafter.cursor(Reply([1, 2])), 9) == expected
+    assert chain(drafter.cursor(SequenceView([1, 2])), 9) == expected
 
 
 TEXT = random.Random(0).choices(range(40), k=400)
 
 
 @pytest.mark.parametrize(
-    ("written", "most_misses"),
+    ("written", "max_misses"),
     [
         (TEXT, 0),
         ([90, 91, 92, *TEXT], 3),
@@ -87,13 +89,13 @@ TEXT = random.Random(0).choices(range(40), k=400)
     ],
     ids=["same", "preamble", "insertion", "replacement", "deletion", "move"],
 )
-def test_a_prediction_finds_its_place_again(written, most_misses):
-    drafter, reply = PredictionDrafter(), Reply([99], prediction=index_prediction(TEXT))
+def test_a_prediction_finds_its_place_again(written, max_misses):
+    drafter, reply = PredictionProposer(), SequenceView([99], prediction=index_prediction(TEXT))
     misses = 0
     for token in written:
         misses += chain(drafter.cursor(reply), 1) != [token]
         reply.tokens.append(token)
-    assert misses <= most_misses
+    assert misses <= max_misses
 
 
 def test_a_predicted_reply_takes_few_steps():
@@ -115,7 +117,7 @@ def test_a_predicted_reply_takes_few_steps():
 
 
 def test_recycled_guesses_are_the_targets_runners_up(tiny, monkeypatch):
-    monkeypatch.setattr(recycle, "_MOST_ENTRIES", 30)
+    monkeypatch.setattr(recycle, "_MAX_ENTRIES", 30)
     llm = LLM(
         tiny,
         speculative_config={"method": "recycle", "adaptive": False, "num_speculative_tokens": 1},
@@ -124,20 +126,20 @@ def test_recycled_guesses_are_the_targets_runners_up(tiny, monkeypatch):
     params = SamplingParams(seed=2, max_tokens=60, ignore_eos=True, logprobs=4, cache_salt="a")
     [output] = llm.generate(prompt(5), params)[0].outputs
     ranked = sorted(output.logprobs[-1], key=lambda id: output.logprobs[-1][id].rank)
-    guessed = tokens_of(drafter.cursor(Reply(output.token_ids[:-1], params=params)))
+    guessed = tokens_of(drafter.cursor(SequenceView(output.token_ids[:-1], params=params)))
     assert len(guessed) > 1 and guessed == ranked[: len(guessed)]
-    assert tokens_of(drafter.cursor(Reply(output.token_ids[:-1]))) == []
+    assert tokens_of(drafter.cursor(SequenceView(output.token_ids[:-1]))) == []
     assert len(drafter._table) == 30
 
 
 def test_guesses_of_the_same_token_share_a_node_and_raise_its_chance():
     def grown(*votes):
-        tree = Tree(Reply([0]), {}, Acceptance(), 9)
+        tree = Tree(SequenceView([0]), {}, Acceptance(), 9)
         for name, guesses in votes:
             tree.add(tree.root, name, guesses)
         return tree, list(tree.open(tree.root))
 
     _, [alone] = grown(("a", [(5, 0.5)]))
     tree, children = grown(("a", [(5, 0.5)]), ("b", [(5, 0.6), (6, 0.1)]))
-    assert alone.chance == pytest.approx(0.5) and 0.6 < children[0].chance < 0.9
+    assert alone.probability == pytest.approx(0.5) and 0.6 < children[0].probability < 0.9
     assert tuple(tree.draft(children)) == ((0, 5, 6), (-1, 0, 0), ("", "b", "b"))

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from forerun import LLM, SamplingParams
 from forerun.speculation import index
 from forerun.speculation.index import NgramIndex, NgramTable
-from forerun.speculation.ngram import NgramDrafter
+from forerun.speculation.ngram import NgramProposer
 from harness import engine_of
 from tiny_models import write_tiny_llama
 
 
 @dataclass(eq=False)
-class Reply:
+class SequenceView:
     tokens: list
     prompt_length: int = 1
     params: SamplingParams = field(default_factory=SamplingParams)
@@ -35,18 +35,18 @@ def chain(cursor, length):
 
 
 def test_the_longest_match_wins_over_the_latest():
-    reply = Reply([1, 2, 3, 40, 41, 9, 3, 50, 1, 2, 3])
-    assert chain(NgramDrafter().cursor(reply), 2) == [40, 41]
-    assert chain(NgramDrafter(1, 1).cursor(reply), 2) == [50, 1]
-    assert NgramDrafter(4).cursor(reply) is None
+    reply = SequenceView([1, 2, 3, 40, 41, 9, 3, 50, 1, 2, 3])
+    assert chain(NgramProposer().cursor(reply), 2) == [40, 41]
+    assert chain(NgramProposer(1, 1).cursor(reply), 2) == [50, 1]
+    assert NgramProposer(4).cursor(reply) is None
 
 
 def test_a_loop_goes_round_again():
-    assert chain(NgramDrafter().cursor(Reply([9, 1, 2, 1])), 5) == [2, 1, 2, 1, 2]
+    assert chain(NgramProposer().cursor(SequenceView([9, 1, 2, 1])), 5) == [2, 1, 2, 1, 2]
 
 
 def test_a_long_match_is_kept_through_a_phrase_that_recurs():
-    drafter, reply = NgramDrafter(1, 2), Reply([1, 2, 3, 4, 60, 3, 4, 70, 1, 2])
+    drafter, reply = NgramProposer(1, 2), SequenceView([1, 2, 3, 4, 60, 3, 4, 70, 1, 2])
     [(_, first_confidence)] = drafter.cursor(reply).guesses()
     reply.tokens += [3, 4]
     [(token, confidence)] = drafter.cursor(reply).guesses()
@@ -55,7 +55,7 @@ def test_a_long_match_is_kept_through_a_phrase_that_recurs():
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 3))
 def test_a_guess_exists_when_a_scan_finds_one(tokens, size):
-    drafter, reply = NgramDrafter(size, size + 1), Reply([], 0)
+    drafter, reply = NgramProposer(size, size + 1), SequenceView([], 0)
     for token in tokens:
         reply.tokens.append(token)
         known = reply.tokens
@@ -76,7 +76,7 @@ def test_a_step_reads_no_more_of_a_longer_context():
             return found
 
     def reads(length):
-        drafter, reply = NgramDrafter(), Reply(Counted(range(length)), length)
+        drafter, reply = NgramProposer(), SequenceView(Counted(range(length)), length)
         drafter.cursor(reply)
         reply.tokens.reads = 0
         reply.tokens.append(3)
@@ -91,7 +91,7 @@ def test_the_index_finds_what_a_scan_does(monkeypatch, prompt_length):
     monkeypatch.setattr(index, "_MAX_BACKLOG", 8)
     monkeypatch.setattr(index, "_MAX_RECENT", 12)
     rng = random.Random(prompt_length)
-    reply = Reply(tokens := rng.choices(range(4), k=prompt_length), prompt_length)
+    reply = SequenceView(tokens := rng.choices(range(4), k=prompt_length), prompt_length)
     for _ in range(200):
         tokens += rng.choices(range(4), k=rng.choice([0, 1, 1, 3, 20]))
         size = rng.choice([1, 2, 4])

@@ -8,7 +8,7 @@ import pytest
 from forerun import LLM, SamplingParams
 from forerun.speculation.acceptance import Acceptance
 from forerun.speculation.cost import CostCurve, Load
-from forerun.speculation.drafter import Drafter
+from forerun.speculation.proposer import Proposer
 from harness import VOCABULARY, engine_of, plain_llm, prompt, simulate_time, solo
 from tiny_models import write_tiny_llama
 
@@ -16,7 +16,7 @@ LENGTH = 300
 PARAMS = SamplingParams(seed=1, max_tokens=LENGTH, ignore_eos=True)
 
 
-class Oracle(Drafter):
+class Oracle(Proposer):
     """Claims `confidence(reply)`, and is right where `is_right(reply, position)`."""
 
     name = "oracle"
@@ -52,7 +52,8 @@ def replies(tiny):
 
 def with_oracle(tiny, oracle, row, **options):
     llm = LLM(tiny, **options)
-    engine_of(llm).speculator.drafters = [oracle]
+    speculator = engine_of(llm).speculator
+    speculator.drafters = [oracle, *filter(None, [speculator.model])]
     return llm, simulate_time(llm, row=row)
 
 
@@ -214,7 +215,7 @@ def test_a_draft_model_returns_after_a_slow_spell(tiny):
 
 def test_a_draft_model_too_doubted_to_read_long_prompts_is_tried_again(tiny):
     llm, _ = with_model(tiny, tiny, 0.15)
-    engine_of(llm).speculator._consultant._agreement.rate = 0.22
+    engine_of(llm).speculator._policy._agreement.rate = 0.22
     results = solo(llm, [prompt(300, seed) for seed in range(4)], PARAMS)
     assert results[3].metrics.tokens_per_step > 3
 

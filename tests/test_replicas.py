@@ -17,13 +17,13 @@ from forerun.backends.cpu import _native
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
 from forerun.logprobs import Unpacker
+from forerun.replicas import registry as registry_module
 from forerun.replicas import relay as relay_module
-from forerun.replicas import roster as roster_module
 from forerun.replicas.driver import ReplicaDriver
-from forerun.replicas.placement import MOST_LEAD, Placement
+from forerun.replicas.placement import MAX_LEAD, Placement
+from forerun.replicas.registry import Registry
 from forerun.replicas.relay import NoReplica, Relay
 from forerun.replicas.replica import Replica
-from forerun.replicas.roster import Roster
 from forerun.server import streams
 from harness import essence, plain_llm, prompt
 
@@ -61,13 +61,13 @@ class Fleet:
                     return
 
     def open(self):
-        self.roster = Roster(self.reports(), self.reports)
-        self.relay = Relay(self.roster, self.call, 100)
-        return ReplicaDriver(self.relay, self.replicas["r0"]._intake, 8)
+        self.registry = Registry(self.reports(), self.reports)
+        self.relay = Relay(self.registry, self.call, 100)
+        return ReplicaDriver(self.relay, self.replicas["r0"]._processor, 8)
 
     def close(self):
         if hasattr(self, "roster"):
-            self.roster.close()
+            self.registry.close()
         for replica in self.replicas.values():
             if not replica._error:
                 replica._service.close()
@@ -83,7 +83,9 @@ def fleet(monkeypatch):
 
 def run(driver, prompts, params):
     failures = {}
-    deltas = driver.run((driver.intake.prepare(it, params) for it in prompts), failures.__setitem__)
+    deltas = driver.run(
+        (driver.processor.prepare(it, params) for it in prompts), failures.__setitem__
+    )
     results = {it.prompt_index: it.result for it in map(Unpacker(), deltas) if it.result}
     return [results[at] for at in sorted(results)], failures
 
@@ -93,7 +95,7 @@ def run(driver, prompts, params):
 )
 def test_a_reply_survives_two_deaths(fleet, tiny, options, monkeypatch):
     params = dataclasses.replace(LONG, **{"max_tokens": 200} | options)
-    monkeypatch.setattr(streams, "MOST_UNREAD", 8)  # so that no message holds the whole reply
+    monkeypatch.setattr(streams, "MAX_UNREAD", 8)  # so that no message holds the whole reply
     fleet.dying = {fleet.add(tiny): 2, fleet.add(tiny): 2}
     fleet.add(tiny)
     results, failures = run(fleet.open(), [prompt(9)], params)
@@ -123,14 +125,14 @@ def test_with_no_replica_left_a_job_stops_and_blames_no_row(fleet, tiny, monkeyp
     fleet.dying = {fleet.add(tiny): 1}
     with pytest.raises(NoReplica, match="no replica has been available"):
         run(fleet.open(), [prompt(9)], LONG)
-    fleet.roster.hear(fleet.reports())
+    fleet.registry.hear(fleet.reports())
     assert not fleet.relay.alive
 
 
 def test_a_slow_reader_gives_up_its_replica_and_loses_nothing(fleet, tiny, monkeypatch):
-    monkeypatch.setattr(streams, "MOST_UNREAD", 4)
+    monkeypatch.setattr(streams, "MAX_UNREAD", 4)
     fleet.add(tiny)
-    request = fleet.open().intake.prepare(prompt(9), LONG)
+    request = fleet.open().processor.prepare(prompt(9), LONG)
 
     async def read():
         with fleet.relay.submit([request]) as stream:
@@ -150,17 +152,17 @@ def test_a_fast_reply_is_not_taken_for_a_slow_reader(fleet, tiny, monkeypatch):
     fleet.gap_seconds, sizes, deliver = 600, [], Relay.deliver
     monkeypatch.setattr(Relay, "deliver", lambda *it: sizes.append(len(it[1])) or deliver(*it))
     run(fleet.open(), [prompt(9)], dataclasses.replace(LONG, n=10, speculate=False))
-    assert max(sizes) <= streams.MOST_UNREAD < sum(sizes)
+    assert max(sizes) <= streams.MAX_UNREAD < sum(sizes)
 
 
 def test_counters_outlive_a_replica(fleet, tiny):
     names = [fleet.add(tiny), fleet.add(tiny)]
     run(fleet.open(), [prompt(9), prompt(8)], LONG)
-    fleet.roster.close()
-    fleet.roster.hear(fleet.reports())
+    fleet.registry.close()
+    fleet.registry.hear(fleet.reports())
     before = fleet.relay.gauges()
     fleet.dead.add(names[0])
-    fleet.roster.hear(fleet.reports())
+    fleet.registry.hear(fleet.reports())
     after = fleet.relay.gauges()
     assert (before.engines, after.engines, before.generated, after.generated) == (2, 1, 240, 240)
 
@@ -174,9 +176,9 @@ def test_failed_polls_keep_the_last_known_replicas_for_a_while(fleet, tiny, monk
             raise TimeoutError
         return fleet.reports()
 
-    roster = Roster(fleet.reports(), ask)
-    roster.close()
-    monkeypatch.setattr(roster_module, "time", clock)
+    registry = Registry(fleet.reports(), ask)
+    registry.close()
+    monkeypatch.setattr(registry_module, "time", clock)
     for now, failing, dead, members in [  # noqa: B007
         (1000, True, [], [first, second]),
         (1029, True, [], [first, second]),
@@ -187,8 +189,8 @@ def test_failed_polls_keep_the_last_known_replicas_for_a_while(fleet, tiny, monk
         (1063, False, [second], []),
     ]:
         fleet.dead.update(dead)
-        roster.poll()
-        assert list(roster.members) == members
+        registry.poll()
+        assert list(registry.members) == members
 
 
 @pytest.fixture
@@ -220,7 +222,7 @@ def test_a_later_replica_that_differs_gets_no_work(fleet, tiny, retrained, caplo
     driver = fleet.open()
     fleet.add(retrained), fleet.add(tiny, kv_cache_tokens=32), fleet.add(tiny / "absent")
     good = fleet.add(tiny)
-    fleet.roster.hear(fleet.reports())
+    fleet.registry.hear(fleet.reports())
     run(driver, [prompt(length) for length in range(1, 9)], LONG)
     assert Counter(name for name, _ in fleet.calls) == {"r0": 4, good: 4}
     for cause in ("differs in model.safetensors", "differs in KV cache", "cannot start"):
@@ -252,8 +254,8 @@ def test_a_prefix_stays_on_its_replica_while_the_load_allows(tiny):
         burst = [running.enter_context(place(64, seed)) for seed in range(4)]
         assert burst[:3] == [homes[64]] * 3 and burst[3] != homes[64]
     with contextlib.ExitStack() as running:
-        burst = [running.enter_context(place(320, seed)) for seed in range(MOST_LEAD + 2)]
-        assert sorted(Counter(burst).values()) == [1, MOST_LEAD + 1]
+        burst = [running.enter_context(place(320, seed)) for seed in range(MAX_LEAD + 2)]
+        assert sorted(Counter(burst).values()) == [1, MAX_LEAD + 1]
     with place(96, 0), place(96, 0, salt="another user") as chosen:
         assert chosen != homes[96]
 

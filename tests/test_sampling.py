@@ -23,7 +23,7 @@ def reply(llm, length=6, **options):
 
 
 def test_sampled_counts_fit_the_model_under_a_poor_drafter(tiny, plain):
-    def chances(ids):
+    def probabilities(ids):
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=3)
         [top] = plain.generate({"prompt_token_ids": ids}, params)[0].outputs[0].logprobs
         weights = {id: np.exp(own.logprob / 2) for id, own in top.items()}
@@ -33,9 +33,9 @@ def test_sampled_counts_fit_the_model_under_a_poor_drafter(tiny, plain):
     expected = {(): 1.0}
     for _ in range(3):
         expected = {
-            (*path, id): chance * own
-            for path, chance in expected.items()
-            for id, own in chances([*start, *path]).items()
+            (*path, id): probability * own
+            for path, probability in expected.items()
+            for id, own in probabilities([*start, *path]).items()
         }
     options = {"temperature": 2, "top_k": 3, "max_tokens": 3, "ignore_eos": True, "n": 100}
     llm = script(LLM(tiny, max_num_seqs=100), [reply(plain, seed=99, **options)], chain(4))
@@ -43,7 +43,10 @@ def test_sampled_counts_fit_the_model_under_a_poor_drafter(tiny, plain):
     counts = Counter(tuple(output.token_ids) for result in results for output in result.outputs)
     assert sum(result.metrics.accepted for result in results) > 1000
     observed = [counts[path] for path in expected]
-    assert stats.chisquare(observed, [6000 * chance for chance in expected.values()]).pvalue > 0.001
+    assert (
+        stats.chisquare(observed, [6000 * probability for probability in expected.values()]).pvalue
+        > 0.001
+    )
 
 
 def test_unseeded_requests_and_choices_vary(plain):

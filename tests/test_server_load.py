@@ -16,7 +16,7 @@ from forerun.errors import ModelError
 from forerun.logprobs import PackedLogprobs
 from forerun.sampling.grammar import Grammars
 from forerun.server import limits
-from forerun.server.streams import MOST_UNREAD
+from forerun.server.streams import MAX_UNREAD
 from forerun.text import Tokenizer
 from harness import FAILS_MIDWAY
 from live_server import CHAT, COMPLETIONS, HELLO, RESPONSES, SHORT, held, serve, wait_until
@@ -111,7 +111,7 @@ def test_a_slow_reader_is_paused_and_loses_nothing(narrow):
     with narrow.start(CHAT, body | {"stream": True}) as connection:
         wait_until(lambda: narrow.engine.scheduler._paused and not narrow.service.gauges().running)
         [stream] = narrow.open_streams
-        assert len(stream._unread) < 2 * MOST_UNREAD
+        assert len(stream._unread) < 2 * MAX_UNREAD
         [expected] = narrow.send(CHAT, body).json["choices"]  # in the slot that it gave up
         answer = narrow.finish(connection)
     deltas = [event["choices"][0]["delta"] for event in answer.events]

@@ -41,11 +41,11 @@ def test_prompts_and_drafts_share_the_cap_while_a_reply_waits(
     tiny, replies, prompts, tokens, spare_rows
 ):
     config = EngineConfig(model=tiny, threads=1, max_num_batched_tokens=100)
-    engine, intake = load_engine(config, None, None)
+    engine, processor = load_engine(config, None, None)
 
     def add(id, length):
         prompt = {"prompt_token_ids": [5 + id] * length}
-        engine.add(id, intake.prepare(prompt, SamplingParams(**ENDLESS)))
+        engine.add(id, processor.prepare(prompt, SamplingParams(**ENDLESS)))
 
     for id in range(replies):
         add(id, 3)

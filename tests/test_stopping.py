@@ -16,7 +16,7 @@ def plain(tiny):
 @pytest.fixture(scope="module")
 def letters(plain):
     """Options that make a reply of distinct letters, one for each token."""
-    ids = plain._driver.intake.tokenizer.encode
+    ids = plain._driver.processor.tokenizer.encode
     biases = {ids(letter)[0]: 100 for letter in "abcdefghijklmnopqrstuvwxyz0123456789"}
     return {
         "logit_bias": biases,
@@ -83,7 +83,7 @@ def test_min_tokens_holds_every_stop_back(stopped, whole, letters, least):
 
 
 def test_the_end_of_turn(plain):
-    [end] = plain._driver.intake.end_of_turn_ids
+    [end] = plain._driver.processor.end_of_turn_ids
 
     def output(**options):
         params = SamplingParams(logit_bias={end: 100}, max_tokens=6, **options)
@@ -116,7 +116,7 @@ def test_a_prompt_that_leaves_no_room(tiny, given):
 
 @pytest.mark.parametrize("max_tokens", range(1, 21))
 def test_joined_deltas_are_the_reply_when_characters_split(tiny, plain, max_tokens):
-    tokenizer = plain._driver.intake.tokenizer
+    tokenizer = plain._driver.processor.tokenizer
     biases = dict.fromkeys(tokenizer.encode("🦊𠀋é"), 100)
     params = SamplingParams(
         seed=max_tokens, max_tokens=max_tokens, logit_bias=biases, temperature=5

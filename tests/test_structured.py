@@ -87,7 +87,7 @@ def test_drafts_change_nothing(tiny, plain, shape):
 def test_forced_tokens_are_drafts_that_are_all_kept(tiny, paused):
     llm = LLM(tiny)
     if paused:
-        engine_of(llm).speculator._ledger._credit = -100
+        engine_of(llm).speculator._auto_disable._credit = -100
     [result] = llm.generate(prompt(5), shaped({"regex": "[ab]" + "0123456789" * 8}))
     counts = result.metrics.by_drafter["grammar"]
     assert counts.accepted == counts.drafted > 0

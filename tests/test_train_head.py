@@ -136,7 +136,7 @@ def test_the_engine_runs_what_the_trainer_trained(family, tmp_path, monkeypatch)
     target, head = Target(config), Folder(tmp_path / "head")
     settings = target.head_config() | {"sliding_window": 6}
     network = Network(target, settings, torch.device("cpu"))
-    network.narrow = torch.float32
+    network.compute_dtype = torch.float32
     for weight in network.weights.values():
         weight.data = (weight + weight.abs().mean() * torch.randn(weight.shape)).bfloat16().float()
     with head.locked():
@@ -171,7 +171,7 @@ def test_the_engine_runs_what_the_trainer_trained(family, tmp_path, monkeypatch)
 def test_the_gradient_is_that_of_the_loss(model, tmp_path):
     target, folder = Target(EngineConfig(model=str(model))), Folder(tmp_path)
     network = Network(target, target.head_config(), torch.device("cpu"))
-    network.narrow = torch.float32
+    network.compute_dtype = torch.float32
     shard = SimpleNamespace(tokens=np.arange(9))
     guessed, true = torch.randn(2, 300, 32, generator=torch.Generator().manual_seed(0))
     found = trainer.Trainer(network, [shard], folder)._gradient(guessed, true, torch.arange(3))

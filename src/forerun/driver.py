@@ -23,7 +23,7 @@ OnFailure = Callable[[int, ForerunError], None]
 
 def stream_requests(
     requests: Iterable[Request],
-    most_open: int,
+    max_open: int,
     add: Callable[[int, Request], None],
     poll: Callable[[], Iterable[Event]],
     on_failure: OnFailure | None,
@@ -32,7 +32,7 @@ def stream_requests(
     error, unless `on_failure` is there to hear it. Logprobs come packed, for an `Unpacker`."""
     pending, count = enumerate(requests), 0
     while True:
-        for index, request in itertools.islice(pending, most_open - count):
+        for index, request in itertools.islice(pending, max_open - count):
             add(index, request)
             count += 1
         if not count:
@@ -53,10 +53,10 @@ class Driver:
     """Runs that overlap, in one thread or several, share their steps as one batch."""
 
     def __init__(self, config: EngineConfig, on_load: Progress | None = None) -> None:
-        self.engine, self.intake = load_engine(config, on_load)
-        self.prepare = self.intake.prepare
+        self.engine, self.processor = load_engine(config, on_load)
+        self.prepare = self.processor.prepare
         self.isa = self.engine.runner.backend.isa
-        self._most_open = 2 * config.max_num_seqs
+        self._max_open = 2 * config.max_num_seqs
         self._lock = threading.Lock()
         self._ids = itertools.count()
         self._inboxes: dict[int, tuple[int, deque[Event]]] = {}  # each with its prompt's index
@@ -88,7 +88,7 @@ class Driver:
                 yield Event(index, event.outcome)
 
         try:
-            yield from stream_requests(requests, self._most_open, add, poll, on_failure)
+            yield from stream_requests(requests, self._max_open, add, poll, on_failure)
         finally:
             # The garbage collector may close a generator in the middle of another's step.
             self._abandoned.extend(open_ids)

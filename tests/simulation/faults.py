@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 from forerun import OptionError
 from forerun.sampling import matchers
-from forerun.speculation.drafter import Drafter
+from forerun.speculation.proposer import Proposer
 from forerun.text.lark import grammar_of
 
 
@@ -12,7 +12,7 @@ class Injected(RuntimeError):
     pass
 
 
-class Oracle(Drafter):
+class Oracle(Proposer):
     """It knows the replies, and gives decoys beside a guess that is right at the rate `skill`."""
 
     name = "oracle"
@@ -43,7 +43,7 @@ class _Place:
         return _Place(self.oracle, self.text, self.at + 1)
 
 
-class Vandal(Drafter):
+class Vandal(Proposer):
     """After `patience` calls it does its one kind of harm, at every chance."""
 
     name = "vandal"
@@ -88,7 +88,7 @@ class LateWorker:
 
     def __init__(self, scenario, processes, shape):
         self.unanswered, self.shape = scenario.unanswered, shape
-        self.grammars = scenario.intake.grammars
+        self.grammars = scenario.processor.grammars
         self.replies = {}
 
     def mask(self, key, reply):

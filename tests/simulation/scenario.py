@@ -82,12 +82,12 @@ class Scenario:
         name = list(zoo.models)[seed % len(zoo.models)]
         self.model = zoo.models[name]
         self.options = draw_engine(rng, zoo, self.model)
-        self.engine, self.intake = load_engine(EngineConfig(**self.options), None, HERMES)
+        self.engine, self.processor = load_engine(EngineConfig(**self.options), None, HERMES)
         decisive = {option: self.options[option] for option in DECISIVE}
-        self.reference, self.reference_intake = load_engine(
+        self.reference, self.reference_processor = load_engine(
             EngineConfig(**decisive, **ALONE), None, HERMES
         )
-        self.oracle = faults.Oracle(random.Random(seed), self.intake.vocab_size)
+        self.oracle = faults.Oracle(random.Random(seed), self.processor.vocab_size)
         self._script_speculation()
         self._script_failures()
         self.cases, self.expected = [], []
@@ -103,7 +103,7 @@ class Scenario:
         for _ in range(MAX_STEPS):
             if unsent and (not outcomes or rng.random() < arrivals):
                 outcomes[id := unsent.pop(0)] = Outcome()
-                engine.add(id, self.cases[id].request(self.intake))
+                engine.add(id, self.cases[id].request(self.processor))
                 continue
             if not outcomes:
                 break
@@ -128,7 +128,7 @@ class Scenario:
     def _check_drafters(self):
         """Since a drafter that raises is only switched off, a fault in one would go unseen."""
         speculator = self.engine.speculator
-        left = {it.name for it in [*speculator.drafters, speculator.model] if it}
+        left = {it.name for it in speculator.drafters}
         lost = self.drafters - left
         assert lost <= self.may_raise and not speculator._replies
         self.seen["drafter switched off"] += len(lost)
@@ -157,7 +157,10 @@ class Scenario:
             self._compare(id, outcomes.pop(id))
         else:
             engine.abort(id)
-            request, earlier = self.cases[id].request(self.intake), outcomes[id].gathered.choices()
+            request, earlier = (
+                self.cases[id].request(self.processor),
+                outcomes[id].gathered.choices(),
+            )
             engine.add(id, dataclasses.replace(request, earlier=earlier))
 
     def _compare(self, id, found):
@@ -181,7 +184,7 @@ class Scenario:
         def rehearse(case):
             return "".join(text for _, text, _ in self._alone(case).tokens().get(0, []))
 
-        case = draw_case(self.rng, self.intake, self.model, self.cases, rehearse)
+        case = draw_case(self.rng, self.processor, self.model, self.cases, rehearse)
         self.cases.append(case)
         self.expected.append(expected := self._alone(case))
         for tokens in expected.tokens().values():
@@ -189,7 +192,7 @@ class Scenario:
 
     def _alone(self, case):
         outcome = Outcome()
-        self.reference.add(0, case.request(self.reference_intake, speculate=False))
+        self.reference.add(0, case.request(self.reference_processor, speculate=False))
         while not outcome.has_ended:
             while self.unanswered:
                 self.unanswered.popleft()()
@@ -207,7 +210,7 @@ class Scenario:
             rows = sum(len(slot.tokens) - slot.held for slot in slots)
             prices.now += (1 + prices.row * (rows - 1)) * (1 if is_target else prices.drafter)
             if is_target:
-                self.seen["paused planner"] += not self.engine.speculator._ledger.is_open
+                self.seen["paused planner"] += not self.engine.speculator._auto_disable.is_open
             elif slots[0].parents is None:
                 self.seen["retried model" if slots[0].outputs else "catching up"] += 1
 
@@ -218,10 +221,10 @@ class Scenario:
         drafters = [*old.drafters, *[self.oracle] * (rng.random() < 0.4)]
         if harm := rng.random() < 0.4 and rng.choice(faults.Vandal.HARMS):
             drafters.append(faults.Vandal(harm, rng.choice([0, 3, 30])))
-        self.drafters = {it.name for it in [*drafters, old.model] if it}
+        self.drafters = {it.name for it in drafters}
         self.may_raise = {faults.Vandal.name}
         self.engine.speculator = Speculator(
-            old.config, drafters, old.model, lambda: prices.now, old.reach
+            old.config, drafters, lambda: prices.now, old.active_experts
         )
 
     def _change_prices(self):
@@ -232,7 +235,7 @@ class Scenario:
     def _script_failures(self):
         rng, target = random.Random(self.rng.random()), self.engine.runner
         if rng.random() < 0.15:  # first, so that no other failure hides its cause
-            fails = faults.poisoned(rng.randrange(1, self.intake.vocab_size))
+            fails = faults.poisoned(rng.randrange(1, self.processor.vocab_size))
             faults.fail_passes(target, fails)
             faults.fail_passes(self.reference.runner, fails)
         if rng.random() < 0.3:

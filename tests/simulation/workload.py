@@ -41,13 +41,15 @@ class Case(NamedTuple):
     options: dict[str, Any]  # of `SamplingParams`
     markers: frozenset = frozenset()
 
-    def request(self, intake, **changes):
-        return intake.prepare(self.prompt, SamplingParams(**self.options | changes), self.markers)
+    def request(self, processor, **changes):
+        return processor.prepare(
+            self.prompt, SamplingParams(**self.options | changes), self.markers
+        )
 
 
-def draw_case(rng, intake, model, earlier, rehearse):
+def draw_case(rng, processor, model, earlier, rehearse):
     """`rehearse(case)` gives the text that a case's first choice would have."""
-    size, room = intake.vocab_size, intake.max_len
+    size, room = processor.vocab_size, processor.max_len
     ids = [rng.randrange(size) for _ in range(rng.choice([1, 5, 31, 32, 33, 64, 100]))]
     if earlier and rng.random() < 0.4:
         ids = [*rng.choice(earlier).prompt["prompt_token_ids"][: rng.choice([32, 70, 999])], *ids]
@@ -60,7 +62,7 @@ def draw_case(rng, intake, model, earlier, rehearse):
     elif kind == "shaped":
         case.options["structured_outputs"] = rng.choice(SHAPES)
     else:
-        case = _with_tools(rng, intake, case)
+        case = _with_tools(rng, processor, case)
 
     if rng.random() < 0.4 and len(text := rehearse(case)) > 8:
         start = rng.randrange(len(text) - 4)
@@ -97,9 +99,9 @@ def draw_options(rng, size):
     }
 
 
-def _with_tools(rng, intake, case):
+def _with_tools(rng, processor, case):
     plan = plan_chat(
-        intake.tokenizer,
+        processor.tokenizer,
         HELLO,
         tools=TOOLS,
         tool_choice=rng.choice(["auto", "none", "required", *TOOLS]),
@@ -107,5 +109,5 @@ def _with_tools(rng, intake, case):
         output=rng.choice([None, StructuredOutputsParams(json=ORDER)]),
         template_kwargs={"enable_thinking": rng.random() < 0.3},
     )
-    prompt = {"prompt_token_ids": intake.encode(plan.prompt, False)}
+    prompt = {"prompt_token_ids": processor.encode(plan.prompt, False)}
     return Case(prompt, case.options | {"structured_outputs": plan.constraint}, plan.markers)

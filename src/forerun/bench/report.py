@@ -1,11 +1,11 @@
-"""What the rounds of a duel add up to, as plain data."""
+"""What the rounds of an A/B benchmark add up to, as plain data."""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from forerun.bench.duel import Round, Tally
+from forerun.bench.ab import Round, Tally
 from forerun.outputs import DraftCounts
 
 Report = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Any
 
 from forerun.bench.report import Report, ratio
 
-_MOST_DEPTHS = 12
+_MAX_DEPTHS = 12
 
 
 def render(report: Report) -> str:
@@ -32,8 +32,8 @@ def render(report: Report) -> str:
     depths: list[list[Any]] = [
         [str(depth), *counts.values()] for depth, counts in report["by_depth"].items()
     ]
-    if deeper := depths[_MOST_DEPTHS:]:
-        depths[_MOST_DEPTHS:] = [["deeper", *(sum(row[at] for row in deeper) for at in (1, 2))]]
+    if deeper := depths[_MAX_DEPTHS:]:
+        depths[_MAX_DEPTHS:] = [["deeper", *(sum(row[at] for row in deeper) for at in (1, 2))]]
     drafters = [[name, *counts.values()] for name, counts in report["by_drafter"].items()]
     verdict = (
         "The outputs are identical with and without drafts."

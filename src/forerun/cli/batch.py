@@ -25,7 +25,7 @@ from forerun.outputs import Metrics
 
 if TYPE_CHECKING:
     from forerun.driver import Driver
-    from forerun.engine.request import Intake, Request
+    from forerun.engine.request import InputProcessor, Request
     from forerun.replicas.driver import ReplicaDriver
 
 # Finished rows wait in memory behind a slow one. Reading pauses when this many are unwritten.
@@ -58,7 +58,7 @@ def run(
         # Replicas end before the journal does, so that Ctrl-C while they stop costs no row.
         with scale.driver(config) if scale else nullcontext(load(config)) as driver:
             # A flag that this model refuses is one error, not one in every row.
-            driver.intake.prepare({"prompt_token_ids": [0]}, params)
+            driver.processor.prepare({"prompt_token_ids": [0]}, params)
             if journal:
                 batch = _Batch(driver, journal.file_for, journal.begin(lambda: Origin.of(driver)))
                 files.enter_context(_saying_what_is_saved(batch, target, journal.can_resume))
@@ -70,7 +70,7 @@ def run(
             with terminal.progress("Generating", visible=is_shown) as advance:
                 batch.run(
                     lines,
-                    lambda line: _task(line, driver.intake, config, params, framing),
+                    lambda line: _task(line, driver.processor, config, params, framing),
                     lambda count: advance(count, total),
                 )
             rate = batch.totals.generated_tokens / (time.perf_counter() - started)
@@ -96,7 +96,11 @@ def _saying_what_is_saved(batch: "_Batch", target: str, can_resume: bool) -> Ite
 
 
 def _task(
-    line: str, intake: "Intake", config: EngineConfig, params: SamplingParams, framing: Framing
+    line: str,
+    processor: "InputProcessor",
+    config: EngineConfig,
+    params: SamplingParams,
+    framing: Framing,
 ) -> Task:
     task = PromptTask()
     try:
@@ -105,10 +109,10 @@ def _task(
             from forerun.cli.openai_rows import OpenAiTask  # the server's imports are slow
 
             has_flags = (params, framing) != (SamplingParams(), Framing(None))
-            return OpenAiTask(fields, intake, config.model, has_flags)
+            return OpenAiTask(fields, processor, config.model, has_flags)
         if "id" in fields:
             task.known["id"] = fields["id"]
-        task.requests = [intake.prepare(*rows.interpret(fields, params, framing))]
+        task.requests = [processor.prepare(*rows.interpret(fields, params, framing))]
     except ForerunError as error:
         task.fail(error)
     return task

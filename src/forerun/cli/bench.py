@@ -97,17 +97,17 @@ def _distinct_requests(driver: "Driver", cases: Sequence[Case]) -> list[tuple[st
 def _measure(
     driver: "Driver", requests: Sequence[tuple[str, "Request"]], concurrency: int
 ) -> dict[str, Any]:
-    from forerun.bench.duel import Duel
+    from forerun.bench.ab import ABBenchmark
     from forerun.bench.report import summarize
 
-    duel = Duel(driver.engine, driver.intake.tokenizer)
+    benchmark = ABBenchmark(driver.engine, driver.processor.tokenizer)
     rounds = []
     with terminal.progress("Measuring") as advance:
         for start in range(0, len(requests), concurrency):
             advance(start, len(requests))
             categories, together = zip(*requests[start : start + concurrency], strict=True)
             rounds.append(
-                (categories[0] if len(set(categories)) == 1 else "mixed", duel.run(together))
+                (categories[0] if len(set(categories)) == 1 else "mixed", benchmark.run(together))
             )
     return summarize(rounds)
 

@@ -8,8 +8,8 @@ import typer
 
 from forerun.cli import flags, terminal
 from forerun.cli.loading import load
+from forerun.cli.printer import ReplyPrinter
 from forerun.cli.prompts import Framing, Message, require_text, require_utf8
-from forerun.cli.reply import Reply
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import ContextError, PromptError
 
@@ -38,7 +38,7 @@ def chat(
             continue
         if not word:
             continue
-        reply = Reply(show_drafts)
+        reply = ReplyPrinter(show_drafts)
         asked = [*history, {"role": "user", "content": line}]
         try:
             if re.fullmatch("/[a-z?]+", word):

@@ -18,7 +18,7 @@ def check_backend(
         typer.Option(metavar="N", min=1, max=1024, help="CPU threads. [default: all cores]"),
     ] = None,
 ) -> None:
-    """Check each of a backend's operations against a slow twin, and then its exactness."""
+    """Check each of a backend's operations against a slow reference, and then its exactness."""
     from forerun.conformance import suite
 
     checks = {name: it for name, it in suite.checks_of(device, threads).items() if only in name}

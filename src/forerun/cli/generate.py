@@ -7,8 +7,8 @@ import typer
 
 from forerun.cli import batch, flags, scaling, terminal
 from forerun.cli.loading import load
+from forerun.cli.printer import ReplyPrinter
 from forerun.cli.prompts import Framing, require_text, require_utf8
-from forerun.cli.reply import Reply
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import OptionError
 
@@ -54,7 +54,7 @@ def generate(
         raise OptionError("--output needs --input; redirect stdout to save a single reply")
     text = _read_stdin(raw) if prompt is None or prompt == "-" else prompt
     framed = framing.text(require_utf8(text, "the prompt"))
-    Reply(show_drafts).print(load(config), framed, params, as_json)
+    ReplyPrinter(show_drafts).print(load(config), framed, params, as_json)
 
 
 def _read_stdin(raw: bool) -> str:

@@ -6,15 +6,15 @@ from typing import Any
 
 from forerun.cli.tasks import Task
 from forerun.config.checks import brief
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
 from forerun.server import body
+from forerun.server.builder import ResponseBuilder
 from forerun.server.endpoints import ENDPOINTS
 from forerun.server.errors import ApiError
 from forerun.server.fields import Validator
 from forerun.server.gathering import Gathered
-from forerun.server.reply import Reply
 from forerun.server.usage import Usage
 from forerun.server.wire import new_id
 
@@ -24,7 +24,9 @@ _VALIDATOR = Validator()  # one for all rows, so that an unknown field is report
 class OpenAiTask(Task):
     """The body's `model` is not checked, since such files are mostly written for another."""
 
-    def __init__(self, row: Mapping[str, Any], intake: Intake, model: str, has_flags: bool) -> None:
+    def __init__(
+        self, row: Mapping[str, Any], processor: InputProcessor, model: str, has_flags: bool
+    ) -> None:
         self._custom_id = row.get("custom_id")
         self._gathered = Gathered()
         self._refusal: ApiError | None = None
@@ -34,7 +36,7 @@ class OpenAiTask(Task):
                     "a row in OpenAI's form takes its options from its body; "
                     "leave out the sampling flags, --system and --raw"
                 )
-            self._reply = _reply_to(row, intake, model)
+            self._reply = _reply_to(row, processor, model)
             self.requests = self._reply.requests
         except ApiError as error:
             self._refuse(error)
@@ -67,7 +69,7 @@ class OpenAiTask(Task):
         self._refusal, self.error = error, error.message
 
 
-def _reply_to(row: Mapping[str, Any], intake: Intake, model: str) -> Reply:
+def _reply_to(row: Mapping[str, Any], processor: InputProcessor, model: str) -> ResponseBuilder:
     if (method := row.get("method", "POST")) != "POST":
         raise ApiError(f"method must be POST, not {brief(method)}", "method")
     url = row.get("url")
@@ -77,4 +79,4 @@ def _reply_to(row: Mapping[str, Any], intake: Intake, model: str) -> Reply:
     options = _VALIDATOR.check(endpoint.schema, body.parse(json.dumps(row.get("body")).encode()))
     if options.stream:
         raise ApiError("stream: a row of a file cannot be streamed", "stream")
-    return endpoint.reply_to(options, intake, model)
+    return endpoint.reply_to(options, processor, model)

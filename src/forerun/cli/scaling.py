@@ -12,7 +12,7 @@ from forerun.config import EngineConfig
 from forerun.errors import OptionError, needing_extra
 
 if TYPE_CHECKING:
-    from forerun.engine.request import Intake
+    from forerun.engine.request import InputProcessor
     from forerun.replicas.driver import ReplicaDriver
     from forerun.replicas.relay import Relay
 
@@ -45,26 +45,26 @@ class Scale(NamedTuple):
         return cls(replicas, address) if replicas else None
 
     @contextlib.contextmanager
-    def front(
+    def frontend(
         self, config: EngineConfig, max_queued: int, template: str | None = None, gap: float = 0.0
-    ) -> Iterator[tuple["Relay", "Intake"]]:
+    ) -> Iterator[tuple["Relay", "InputProcessor"]]:
         from forerun.replicas import cluster
 
         cluster.check_device(config.device)
         cluster.prepare(self.address)
         with needing_extra("ray", "--replicas"):
-            from forerun.replicas.front import open_front
+            from forerun.replicas.frontend import open_frontend
         interrupts.make_catchable()  # a cluster would keep replicas that were not taken down
         terminal.note(f"starting {results.count(self.replicas, 'replica')}")
         with (
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its alerts, among the results
-            open_front(config, *self, max_queued, template, gap) as opened,
+            open_frontend(config, *self, max_queued, template, gap) as opened,
         ):
             yield opened
 
     @contextlib.contextmanager
     def driver(self, config: EngineConfig) -> Iterator["ReplicaDriver"]:
-        with self.front(config, sys.maxsize, gap=_ROW_GAP_SECONDS) as (relay, intake):
+        with self.frontend(config, sys.maxsize, gap=_ROW_GAP_SECONDS) as (relay, processor):
             from forerun.replicas.driver import ReplicaDriver
 
-            yield ReplicaDriver(relay, intake, 2 * self.replicas * config.max_num_seqs)
+            yield ReplicaDriver(relay, processor, 2 * self.replicas * config.max_num_seqs)

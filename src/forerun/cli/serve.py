@@ -18,7 +18,7 @@ from forerun.config.checks import brief
 from forerun.errors import ModelError, NoTemplateError, OptionError, PromptError
 
 if TYPE_CHECKING:
-    from forerun.engine.request import Intake
+    from forerun.engine.request import InputProcessor
     from forerun.server.streams import Dispatcher
     from forerun.text import Tokenizer
 
@@ -63,17 +63,17 @@ def serve(
 
     from forerun.server.listening import Server, listen, url_of
 
-    start = scale.front if scale else _one_engine
+    start = scale.frontend if scale else _one_engine
     with (
         listen(host, port) as listener,
-        start(config, max_queued_requests, template) as (dispatcher, intake),
+        start(config, max_queued_requests, template) as (dispatcher, processor),
     ):
         from forerun.server.app import create_app
 
         if template:
-            _try_template(intake.tokenizer)
+            _try_template(processor.tokenizer)
         name = served_model_name or config.model
-        server = Server(create_app(dispatcher, intake, name, key, origins))
+        server = Server(create_app(dispatcher, processor, name, key, origins))
         dispatcher.on_stop = server.stop
         _stop_at_sigterm(server.stop)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -86,14 +86,14 @@ def serve(
 @contextlib.contextmanager
 def _one_engine(
     config: EngineConfig, max_queued: int, template: str | None
-) -> Iterator[tuple["Dispatcher", "Intake"]]:
+) -> Iterator[tuple["Dispatcher", "InputProcessor"]]:
     from forerun.engine.loading import load_engine
     from forerun.server.service import Service
 
     with terminal.progress("Loading") as advance:
-        engine, intake = load_engine(config, advance, template)
+        engine, processor = load_engine(config, advance, template)
     with contextlib.closing(Service(engine, max_queued)) as service:
-        yield service, intake
+        yield service, processor
     if service.error:  # so that a supervisor restarts it
         raise service.error
 

@@ -16,7 +16,7 @@ from forerun.errors import needing_extra
 if TYPE_CHECKING:
     from forerun.training.job import Prompts, Report
 
-_LEAST_TIMED = 32  # tokens
+_MIN_TIMED = 32  # tokens
 
 
 def train_head(
@@ -59,7 +59,7 @@ def train_head(
     folder = Folder(output)
     before = (folder.stored_config() or {}).get("minutes", 60)
     clock = Clock(60 * number(0.01, 1e6)("--minutes", before if minutes is None else minutes))
-    most_bytes = 1e9 * number(0.0001, 1e6)("--max-data-gb", max_data_gb)
+    max_bytes = 1e9 * number(0.0001, 1e6)("--max-data-gb", max_data_gb)
     format = format_or_none("--quantization", quantization)
     settings: dict[str, Any] = {"quantization": None if format == "none" else format}
     config = EngineConfig(
@@ -74,7 +74,7 @@ def train_head(
 
     interrupts.make_catchable()
     try:
-        report = Job(config, folder, clock, note).run(to_learn, to_measure, most_bytes)
+        report = Job(config, folder, clock, note).run(to_learn, to_measure, max_bytes)
     except KeyboardInterrupt:
         terminal.note("stopped; the same command resumes")
         raise
@@ -96,6 +96,6 @@ def _render(report: "Report", output: Path) -> str:
     for depth, counts in report.engine.by_depth.items():
         lines.append(f"{depth:5}  {share(report.trainer[depth]):>7}  {share(counts):>6}")
     speedup, timed = report.engine.speedup, report.engine.timed_tokens
-    figure = f"{speedup:.2f}x on {timed} tokens" if timed >= _LEAST_TIMED else "no time to measure"
+    figure = f"{speedup:.2f}x on {timed} tokens" if timed >= _MIN_TIMED else "no time to measure"
     lines.append(f"Speed-up over plain decoding, with --draft {output}: {figure}")
     return "\n".join(lines) + "\n"

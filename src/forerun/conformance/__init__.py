@@ -1,1 +1,1 @@
-"""What a backend must pass: each operation against its slow twin, and then exactness."""
+"""What a backend must pass: each operation against its slow reference, and then exactness."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from forerun.backends.contract import Backend, CacheShape, Floats, Format, Ops, Tensor
 from forerun.batch import Slot, SlotTable
-from forerun.conformance import twins
+from forerun.conformance import reference_ops
 from forerun.conformance.checking import close, noise, same
 from forerun.pages import PAGE_TOKENS, pages_for
 
@@ -66,7 +66,7 @@ class _Rig:
 
 
 def check_attention(backend: Backend, case: Case) -> float:
-    """A chunk must match the twin. Single rows, a chain and a tree must have the chunk's bits."""
+    """A chunk must match the reference. Single rows, a chain and a tree must have the chunk's bits."""
     cached, count = case.cached, pages_for(case.cached + len(_PARENTS))
     rig = _Rig(backend, case, count + 1)
     pages = np.random.default_rng(0).permutation(count).tolist()
@@ -89,7 +89,7 @@ def check_attention(backend: Backend, case: Case) -> float:
     for end, row in enumerate(own, cached + 1):
         seen = slice(max(case.first_seen, end - case.window if case.window else 0), end)
         query = row[: rig.query_width].reshape(case.heads, -1)
-        expected.append(twins.attention(query, keys[seen], values[seen], rig.scale))
+        expected.append(reference_ops.attention(query, keys[seen], values[seen], rig.scale))
     error = close("attention", found, expected, 5e-3 if case.format == "f16" else 1e-5)
 
     reset()

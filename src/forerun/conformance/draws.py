@@ -3,7 +3,7 @@
 import numpy as np
 
 from forerun.backends.contract import GREEDY, Adjustments, Backend, Draw, Filters, Floats, Logits
-from forerun.conformance import twins
+from forerun.conformance import reference_ops
 from forerun.conformance.checking import chunk, close, noise, same
 
 _TOKENS = 5003
@@ -50,14 +50,14 @@ def _draws(rows: Floats) -> list[Draw]:
 def check_draws(backend: Backend) -> None:
     rows = _rows()
     logits, draws = _logits(backend, rows), _draws(rows)
-    expected = [twins.ranking(rows[draw.row], draw)[0] for draw in draws]
+    expected = [reference_ops.ranking(rows[draw.row], draw)[0] for draw in draws]
     draws += [Draw(2, None, filters, 0, 0) for filters in _FILTERS[:5]]
     first, rest = (
         logits.draws(9, draws.__getitem__),
         logits.draws(len(draws) - 9, draws[9:].__getitem__),
     )
     found = [*map(first, range(9)), *map(rest, range(len(draws) - 9))]
-    same("the drawn tokens and the twin's", found, expected + [-1] * 5)
+    same("the drawn tokens and the reference's", found, expected + [-1] * 5)
     same("a draw alone and in a batch", logits.draws(1, lambda _: draws[4])(0), expected[4])
 
 
@@ -65,28 +65,38 @@ def check_guesses(backend: Backend) -> None:
     rows = _rows()[:2]
     logits, draws = _logits(backend, rows), _draws(rows)[:14]
     for draw, guesses in zip(draws, logits.guesses(draws, 3), strict=True):
-        tokens, chances = zip(*guesses, strict=True)
-        same("the guesses and the twin's", list(tokens), twins.ranking(rows[draw.row], draw)[:3])
-        is_falling = list(chances) == sorted(chances, reverse=True)
+        tokens, probabilities = zip(*guesses, strict=True)
         same(
-            "the guesses' chances and a distribution", is_falling and 0 < sum(chances) < 1.001, True
+            "the guesses and the reference's",
+            list(tokens),
+            reference_ops.ranking(rows[draw.row], draw)[:3],
+        )
+        is_falling = list(probabilities) == sorted(probabilities, reverse=True)
+        same(
+            "the guesses' chances and a distribution",
+            is_falling and 0 < sum(probabilities) < 1.001,
+            True,
         )
 
     ids = np.random.default_rng(0).permutation(_TOKENS + 50)[:_TOKENS].clip(max=_TOKENS)
     expected = np.full((2, _TOKENS + 1), -np.inf, np.float32)
     expected[:, ids] = rows
-    same("spread logits and the twin's", logits.spread(ids, _TOKENS).numpy(), expected[:, :-1])
+    same("spread logits and the reference's", logits.spread(ids, _TOKENS).numpy(), expected[:, :-1])
 
 
 def check_logprobs(backend: Backend) -> float:
     rows, asks, errors = _rows()[:2], [(0, 9, 0), (1, 4100, 3), (1, 5002, 20)], []
     alone = [_logits(backend, rows).logprobs(*ask) for ask in asks]
     for (row, token, count), found in zip(asks, alone, strict=True):
-        order = twins.ranking(rows[row], Draw(row, None, GREEDY, 0, 0))
+        order = reference_ops.ranking(rows[row], Draw(row, None, GREEDY, 0, 0))
         tokens = [token, *(other for other in order[:count] if other != token)]
         expected = [(it, order.index(it) + 1) for it in tokens]
-        same("the tokens and ranks and the twin's", [(it, rank) for it, _, rank in found], expected)
-        wanted = np.log(twins.softmax(rows[row]))[tokens]
+        same(
+            "the tokens and ranks and the reference's",
+            [(it, rank) for it, _, rank in found],
+            expected,
+        )
+        wanted = np.log(reference_ops.softmax(rows[row]))[tokens]
         errors.append(close("logprobs", [value for _, value, _ in found], wanted, 1e-5))
 
     logits = _logits(backend, rows)

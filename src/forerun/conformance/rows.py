@@ -7,7 +7,7 @@ import numpy as np
 
 from forerun.backends.contract import Backend, Links, Ops, OptionalOps, Tensor
 from forerun.batch import Slot, SlotTable
-from forerun.conformance import twins
+from forerun.conformance import reference_ops
 from forerun.conformance.checking import close, noise, rowwise, same, steady
 from forerun.pages import PAGE_TOKENS, pages_for
 
@@ -53,12 +53,14 @@ def _random_slot(chooser: random.Random) -> Slot:
 def check_norms(backend: Backend) -> float:
     x, weights = noise(21, 1100) * 30, noise(1100)
     whole = rowwise(backend, lambda ops, x: ops.rms_norm(x, weights, 1e-5), 1100)
-    error = close("rms_norm", steady(whole, x), twins.rms_norm(x, weights, 1e-5), _TOLERANCE)
+    error = close(
+        "rms_norm", steady(whole, x), reference_ops.rms_norm(x, weights, 1e-5), _TOLERANCE
+    )
 
     x, own = noise(21, 130), noise(3, 24)
     heads = rowwise(backend, lambda ops, x: ops.norm_heads(x, own, 0.5), 130)
     expected = np.hstack(
-        [twins.rms_norm(x[:, :72].reshape(21, 3, 24), own, 0.5).reshape(21, 72), x[:, 72:]]
+        [reference_ops.rms_norm(x[:, :72].reshape(21, 3, 24), own, 0.5).reshape(21, 72), x[:, 72:]]
     )
     return max(error, close("norm_heads", steady(heads, x), expected, _TOLERANCE))
 
@@ -70,7 +72,7 @@ def check_arithmetic(backend: Backend) -> float:
     x = noise(21, 2200) * 4
     error = close("add and scale", steady(rowwise(backend, summed, 2200), x), 3.5 * x, _TOLERANCE)
     gated = rowwise(backend, lambda ops, x: cast(OptionalOps, ops).geglu(x), 2200)
-    return max(error, close("geglu", steady(gated, x), twins.geglu(x), _TOLERANCE))
+    return max(error, close("geglu", steady(gated, x), reference_ops.geglu(x), _TOLERANCE))
 
 
 def check_rope(backend: Backend, interleaved: bool) -> float:
@@ -84,7 +86,7 @@ def check_rope(backend: Backend, interleaved: bool) -> float:
     found, expected = run(x, cached), x.astype(np.float64).reshape(21, 4, 24)
     same("a row's bits in two batches", run(x[7:8], cached + 7), found[7:8])
     angles = np.arange(cached, cached + 21, dtype=np.float32)[:, None] * frequencies
-    expected[:, :2, :20] = 1.25 * twins.rope(expected[:, :2, :20], angles, interleaved)
+    expected[:, :2, :20] = 1.25 * reference_ops.rope(expected[:, :2, :20], angles, interleaved)
     return close("rope", found, expected.reshape(21, 96), _TOLERANCE)
 
 

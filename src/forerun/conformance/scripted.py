@@ -13,12 +13,12 @@ from forerun.speculation.speculator import Source, Speculator
 Shape = Callable[[int, Sequence[int], random.Random], Draft]
 
 
-def tree(vocabulary: int, most_right: int = 8, decoys: int = 12) -> Shape:
+def tree(vocabulary: int, max_right: int = 8, decoys: int = 12) -> Shape:
     """Drafts whose right path lies scattered among wrong branches."""
 
     def shape(root: int, future: Sequence[int], chooser: random.Random) -> Draft:
         tokens, parents, depths = [root], [-1], [0]
-        tip, right = 0, chooser.randint(0, most_right)
+        tip, right = 0, chooser.randint(0, max_right)
         moves = [True] * right + [False] * decoys
         chooser.shuffle(moves)
         for is_right in moves:
@@ -44,16 +44,12 @@ class ScriptedSpeculator(Speculator):
         self._shape = shape
         self._chooser = random.Random(0)
 
-    def propose(
-        self, replies: Sequence[Source], load: Load, spare_rows: int
-    ) -> dict[Source, Draft]:
+    def propose(self, seqs: Sequence[Source], load: Load, spare_rows: int) -> dict[Source, Draft]:
         drafts = {}
-        for reply in replies:
-            known = len(reply.tokens)
-            text = next((text for text in self._texts if text[:known] == reply.tokens), [])
-            future = text[known : reply.length_limit - 1]
-            drafts[reply] = self._shape(reply.tokens[-1], future, self._chooser).head(
-                spare_rows + 1
-            )
-            spare_rows -= len(drafts[reply].tokens) - 1
+        for seq in seqs:
+            known = len(seq.tokens)
+            text = next((text for text in self._texts if text[:known] == seq.tokens), [])
+            future = text[known : seq.length_limit - 1]
+            drafts[seq] = self._shape(seq.tokens[-1], future, self._chooser).head(spare_rows + 1)
+            spare_rows -= len(drafts[seq].tokens) - 1
         return drafts

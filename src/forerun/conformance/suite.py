@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from forerun.backends import open_backend
 from forerun.backends.opening import missing_operations
-from forerun.conformance import attention, draws, exactness, products, rows
+from forerun.conformance import attention, draws, exactness, matmul, rows
 from forerun.conformance.checking import Mismatch
 from forerun.conformance.stored import KINDS
 from forerun.models.families.gemma import Gemma3
 
-Check = Callable[[], float | None]  # gives its error beside the twin, or None if it allows none
+Check = Callable[
+    [], float | None
+]  # gives its error beside the reference, or None if it allows none
 
 
 class Outcome(NamedTuple):
@@ -31,11 +33,9 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
         "states, join, output rows": partial(rows.check_states, backend),
     }
     for name, kind in KINDS.items():
-        checks[f"linear, {name}"] = partial(products.check_linear, backend, kind)
-    for (name, routing), format in zip(products.ROUTINGS.items(), ("int4", "f16"), strict=True):
-        checks[f"experts, {name}"] = partial(
-            products.check_experts, backend, KINDS[format], routing
-        )
+        checks[f"linear, {name}"] = partial(matmul.check_linear, backend, kind)
+    for (name, routing), format in zip(matmul.ROUTINGS.items(), ("int4", "f16"), strict=True):
+        checks[f"experts, {name}"] = partial(matmul.check_experts, backend, KINDS[format], routing)
     for name, case in attention.CASES.items():
         checks[f"attention, {name}"] = partial(attention.check_attention, backend, case)
     checks["draws"] = partial(draws.check_draws, backend)

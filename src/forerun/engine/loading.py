@@ -3,7 +3,7 @@
 from forerun.backends import open_backend
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.engine.scheduler import Scheduler
 from forerun.models.family import describe
 from forerun.models.heads.head import Head
@@ -20,7 +20,7 @@ def load_engine(
     on_load: Progress | None = None,
     chat_template: str | None = None,
     runner_type: type[Runner] = Runner,
-) -> tuple[Engine, Intake]:
+) -> tuple[Engine, InputProcessor]:
     """Whatever can be refused cheaply is refused before the weights are read."""
     backend = open_backend(config.device, config.threads)
     checkpoint = open_checkpoint(config.model, config.revision)
@@ -33,7 +33,7 @@ def load_engine(
 
     scheduler = Scheduler(runner.kv, config.max_num_seqs, config.max_num_batched_tokens)
     speculator = load_speculator(found, runner, config, on_load)
-    intake = Intake(
+    processor = InputProcessor(
         tokenizer,
         checkpoint.generation_config,
         end_of_turn_ids,
@@ -43,4 +43,4 @@ def load_engine(
         Grammars(tokenizer, model.vocab_size, end_of_turn_ids),
         sorted({size for drafter in speculator.drafters for size in drafter.ngram_sizes}),
     )
-    return Engine(runner, tokenizer, scheduler, speculator), intake
+    return Engine(runner, tokenizer, scheduler, speculator), processor

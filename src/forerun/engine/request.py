@@ -56,7 +56,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class InputProcessor:
     """Turns prompts into requests that one engine is sure to be able to finish."""
 
     tokenizer: Tokenizer

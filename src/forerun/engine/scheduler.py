@@ -7,7 +7,7 @@ from forerun.engine.sequence import Sequence, SequenceGroup
 from forerun.models.cache_manager import KVCacheManager
 
 # A row of logits is as wide as the vocabulary, so prompt logprobs come in slices.
-_MOST_SCORED_ROWS = 128
+_MAX_SCORED_ROWS = 128
 _PACED_SECONDS = 0.2
 _MIN_PACED_TOKENS = 32  # fewer would spend the step on reading weights, and stall the prompt
 
@@ -83,7 +83,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self._grow_or_preempt()
         chunks: list[Chunk] = []
-        budget, scoring_budget = self.max_tokens, _MOST_SCORED_ROWS
+        budget, scoring_budget = self.max_tokens, _MAX_SCORED_ROWS
         # Decodes go first, so that a long prompt never starves a reply.
         able = [seq for seq in self.running if seq.is_ready]
         self._blocked = len(self.running) - len(able)

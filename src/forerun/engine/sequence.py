@@ -10,8 +10,8 @@ from forerun.pages import PageTable
 from forerun.sampling.constraint import Constraint, Lookahead
 from forerun.sampling.sampler import Sampler, seed_of_choice
 from forerun.sampling.verify import Draft, Walk, verify
-from forerun.speculation.drafter import Reply
 from forerun.speculation.index import NgramIndex
+from forerun.speculation.proposer import SequenceView
 
 
 class SequenceGroup:
@@ -75,13 +75,13 @@ class Sequence:
     def takes_drafts(self) -> bool:
         return self.params.speculate and not (self.constraint and self.constraint.is_heavy)
 
-    def view(self) -> Reply:
+    def view(self) -> SequenceView:
         """A copy for the drafters, with a matcher of its own."""
         compiled, tokens, table = self.group.compiled, list(self.tokens), self.table
         grammar, lookahead = compiled.grammar, None
         if grammar and self.takes_drafts:
             lookahead = Lookahead(grammar, compiled.drafting_budget, self.prompt_length)
-        return Reply(
+        return SequenceView(
             tokens,
             self.prompt_length,
             self.length_limit,

@@ -12,8 +12,8 @@ from forerun.models.weights import Weights
 # From the normed input and the residual to their sum.
 Forward = Callable[[Ops, Tensor, Tensor], Tensor]
 
-_MOST_WIDTH = 2**20
-_MOST_EXPERTS = 2**12
+_MAX_WIDTH = 2**20
+_MAX_EXPERTS = 2**12
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Mlp:
 
     def check(self, settings: Settings) -> None:
         settings.require(
-            self.width <= _MOST_WIDTH,
-            f"intermediate_size is {self.width}; the limit is {_MOST_WIDTH}",
+            self.width <= _MAX_WIDTH,
+            f"intermediate_size is {self.width}; the limit is {_MAX_WIDTH}",
         )
 
     def weight_count(self, hidden: int) -> int:
@@ -56,7 +56,7 @@ class Experts:
 
     def check(self, settings: Settings) -> None:
         Mlp(max(self.width, self.shared_width)).check(settings)
-        settings.require(self.count <= _MOST_EXPERTS, f"the limit is {_MOST_EXPERTS} experts")
+        settings.require(self.count <= _MAX_EXPERTS, f"the limit is {_MAX_EXPERTS} experts")
         settings.require(
             self.count % self.groups == 0
             and self.chosen_groups <= self.groups

@@ -11,7 +11,7 @@ from forerun.models.cache_manager import KVCacheManager
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.decoder import Decoder
 from forerun.models.heads.head import Head
-from forerun.models.heads.runner import MOST_HEAD_ROWS, HeadRunner
+from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.passes import PassRunner
 from forerun.models.unused import note_unused
 from forerun.models.weights import Progress, Quantization, Weights
@@ -85,7 +85,7 @@ class Runner(PassRunner):
         self.head, self.head_bytes = None, 0  # that the head's pass reads before its logits
         if head:
             replies = min(config.max_num_seqs, pages)
-            rows = max(config.max_num_batched_tokens, replies * MOST_HEAD_ROWS)
+            rows = max(config.max_num_batched_tokens, replies * MAX_HEAD_ROWS)
             self.head = HeadRunner(head, backend, kv, rows)
             own_output = 0 if head.output is model.output else head.output.bytes
             self.head_bytes = parts[1].active_bytes - own_output
@@ -113,7 +113,7 @@ class Runner(PassRunner):
         """The pages of the full layers, and of any sliding ones."""
         free, context = self.backend.free_memory(), pages_for(self.max_len)
         spare = free - weight_bytes - _WORKING_BYTES
-        sliding = self._most_sliding_pages(config, spare - context * self.page_bytes)
+        sliding = self._max_sliding_pages(config, spare - context * self.page_bytes)
 
         def cost(pages: int) -> int:
             return pages * self.page_bytes + min(pages, sliding) * self._sliding_bytes
@@ -142,7 +142,7 @@ class Runner(PassRunner):
             )
         return pages, min(pages, sliding)
 
-    def _most_sliding_pages(self, config: EngineConfig, beyond_one_context: int) -> int:
+    def _max_sliding_pages(self, config: EngineConfig, beyond_one_context: int) -> int:
         """A window for each sequence and two for prefix hits, or fewer if memory is short."""
         if not (sliding := self.model.sliding_group):
             return 0

@@ -1,1 +1,1 @@
-"""Several engines behind one front, on Ray Serve."""
+"""Several engines behind one frontend, on Ray Serve."""

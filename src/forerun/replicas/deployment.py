@@ -22,8 +22,8 @@ from forerun.config import EngineConfig
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.replicas import cluster
+from forerun.replicas.registry import Report
 from forerun.replicas.replica import Message, Replica, Status
-from forerun.replicas.roster import Report
 from forerun.replicas.router import NamedReplicaRouter
 
 MAX_UNPLACED_SECONDS = 60.0  # for room on a cluster. A replica that has it may load for any time

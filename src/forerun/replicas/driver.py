@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from forerun.driver import OnFailure, stream_requests
 from forerun.engine.engine import Event
-from forerun.engine.request import Intake, Request
+from forerun.engine.request import InputProcessor, Request
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
 from forerun.replicas.identity import ISA
@@ -18,11 +18,11 @@ from forerun.replicas.relay import NoReplica, Relay
 
 
 class ReplicaDriver:
-    def __init__(self, relay: Relay, intake: Intake, most_open: int) -> None:
-        self.intake = intake
-        self.identity = relay.roster.identity
-        self.isa = relay.roster.identity[ISA]
-        self._relay, self._most_open = relay, most_open
+    def __init__(self, relay: Relay, processor: InputProcessor, max_open: int) -> None:
+        self.processor = processor
+        self.identity = relay.registry.identity
+        self.isa = relay.registry.identity[ISA]
+        self._relay, self._max_open = relay, max_open
 
     def run(
         self, requests: Iterable[Request], on_failure: OnFailure
@@ -50,7 +50,7 @@ class ReplicaDriver:
 
         following: set[Future[None]] = set()
         with _loop_in_a_thread() as loop:
-            yield from stream_requests(requests, self._most_open, add, inbox.get, fail)
+            yield from stream_requests(requests, self._max_open, add, inbox.get, fail)
 
 
 @contextlib.contextmanager

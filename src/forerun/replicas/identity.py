@@ -8,7 +8,7 @@ import mmh3
 
 from forerun.config import SamplingParams
 from forerun.engine.engine import Engine
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.text import Tokenizer
 
 Identity = Mapping[str, str]  # by the words that an error uses, with the likeliest causes first
@@ -19,14 +19,14 @@ _PROBE = SamplingParams(seed=0, temperature=1, max_tokens=4, logprobs=8, specula
 _PROBE_TOKENS = 12  # which fill no page, so that the probe leaves no trace
 
 
-def identify(engine: Engine, intake: Intake) -> Identity:
+def identify(engine: Engine, processor: InputProcessor) -> Identity:
     """The formats are no part of it, since every replica is given the same options."""
     return {
         ISA: engine.runner.backend.isa,
-        TOKENIZER: digest_of_tokenizer(intake.tokenizer),
+        TOKENIZER: digest_of_tokenizer(processor.tokenizer),
         **digests_of_files(engine),
         # Another release, maths library or GPU can round differently under the same names.
-        _ARITHMETIC: _probe(engine, intake),
+        _ARITHMETIC: _probe(engine, processor),
     }
 
 
@@ -63,10 +63,10 @@ def _digest_of_file(path: Path) -> str:
         return _digest(iter(partial(file.read, _CHUNK_BYTES), b""))
 
 
-def _probe(engine: Engine, intake: Intake) -> str:
-    length = max(1, min(_PROBE_TOKENS, intake.max_len // 2))
-    ids = [at * intake.vocab_size // length for at in range(length)]
-    engine.add(-1, intake.prepare({"prompt_token_ids": ids}, _PROBE))
+def _probe(engine: Engine, processor: InputProcessor) -> str:
+    length = max(1, min(_PROBE_TOKENS, processor.max_len // 2))
+    ids = [at * processor.vocab_size // length for at in range(length)]
+    engine.add(-1, processor.prepare({"prompt_token_ids": ids}, _PROBE))
     scores = []
     while engine.has_work:
         scores += [event.delta.logprobs for event in engine.step()]

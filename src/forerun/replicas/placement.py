@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from forerun.engine.request import Request
 from forerun.pages import PAGE_TOKENS, PageTable
 
-MOST_LEAD = 8  # choices, over the idlest replica
-_MOST_PAGES = 1 << 16  # remembered for each replica
+MAX_LEAD = 8  # choices, over the idlest replica
+_MAX_PAGES = 1 << 16  # remembered for each replica
 
 
 class Placement:
@@ -29,14 +29,14 @@ class Placement:
 
         def cost(name: str) -> tuple[int, int, int]:
             held = sum(page in self._seen[name] for page in pages)
-            return self._loads[name] - min(held, MOST_LEAD), -held, len(self._seen[name])
+            return self._loads[name] - min(held, MAX_LEAD), -held, len(self._seen[name])
 
         chosen = min((name for name in replicas if name not in shunned), key=cost)
         seen = self._seen[chosen]
         for page in reversed(pages):  # so that a prefix outlives what follows it
             seen[page] = None
             seen.move_to_end(page)
-        while len(seen) > _MOST_PAGES:
+        while len(seen) > _MAX_PAGES:
             seen.popitem(last=False)
         self._loads[chosen] += request.params.n
         try:

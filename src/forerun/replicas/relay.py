@@ -11,8 +11,8 @@ from forerun.engine.engine import Event
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.replicas.placement import Placement
+from forerun.replicas.registry import Registry
 from forerun.replicas.replica import Message
-from forerun.replicas.roster import Roster
 from forerun.server.gathering import Gathered
 from forerun.server.streams import Dispatcher, Gauges
 
@@ -20,8 +20,8 @@ from forerun.server.streams import Dispatcher, Gauges
 Call = Callable[[Request, str], AsyncGenerator[Message, None]]
 
 WAIT_SECONDS = 600.0  # for a replica, which may have to load its model first
-MOST_LOSSES = 3  # with no token since the first, since the request itself may be what kills them
-_SHUN_SECONDS = 15.0  # by when a dead replica has left the roster
+MAX_LOSSES = 3  # with no token since the first, since the request itself may be what kills them
+_SHUN_SECONDS = 15.0  # by when a dead replica has left the registry
 _RETRY_SECONDS = 0.2
 
 _log = logging.getLogger("forerun.replicas")
@@ -45,16 +45,16 @@ class _Passage:
 class Relay(Dispatcher):
     """A paused request leaves its replica, and is continued just as if that had died."""
 
-    def __init__(self, roster: Roster, call: Call, capacity: int) -> None:
+    def __init__(self, registry: Registry, call: Call, capacity: int) -> None:
         super().__init__(capacity)
-        self.roster = roster
+        self.registry = registry
         self._call = call
         self._placement = Placement()
         self._passages: dict[int, _Passage] = {}
 
     @property
     def alive(self) -> bool:
-        return bool(self.roster.members)
+        return bool(self.registry.members)
 
     def add(self, id: int, request: Request, prompt_index: int) -> None:
         self._passages[id] = _Passage(dataclasses.replace(request, compiled=None), prompt_index)
@@ -77,7 +77,7 @@ class Relay(Dispatcher):
                 passage.task = asyncio.create_task(self._see_through(id, passage))
 
     def gauges(self) -> Gauges:
-        return self.roster.gauges()
+        return self.registry.gauges()
 
     async def _see_through(self, id: int, passage: _Passage) -> None:
         try:
@@ -88,8 +88,8 @@ class Relay(Dispatcher):
                     await self._follow(id, passage, replica)
                 if id not in self._passages:
                     return
-                if passage.losses == MOST_LOSSES:
-                    raise ForerunError(f"{MOST_LOSSES} replicas in a row died on this request")
+                if passage.losses == MAX_LOSSES:
+                    raise ForerunError(f"{MAX_LOSSES} replicas in a row died on this request")
                 _log.warning("a request lost its replica, and goes on with another")
                 shunned[replica] = time.monotonic() + _SHUN_SECONDS
         except ForerunError as error:
@@ -103,7 +103,7 @@ class Relay(Dispatcher):
         deadline = time.monotonic() + WAIT_SECONDS
         while (now := time.monotonic()) < deadline:
             avoided = {name for name, until in shunned.items() if until > now}
-            members = list(self.roster.members)  # read once, since another thread replaces them
+            members = list(self.registry.members)  # read once, since another thread replaces them
             if not avoided.issuperset(members):
                 return members, avoided
             await asyncio.sleep(_RETRY_SECONDS)

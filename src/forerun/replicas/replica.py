@@ -1,4 +1,4 @@
-"""One engine, with the calls that a front makes to it."""
+"""One engine, with the calls that a frontend makes to it."""
 
 import asyncio
 import os
@@ -15,15 +15,15 @@ from forerun.errors import ForerunError
 from forerun.outputs import Delta
 from forerun.replicas.identity import Identity, identify
 from forerun.server.service import Service
-from forerun.server.streams import MOST_UNREAD, Gauges
+from forerun.server.streams import MAX_UNREAD, Gauges
 
 Message = list[Delta] | ForerunError
 
-_MOST_HELD = MOST_UNREAD // 4  # or one message could make the front take its reader for a slow one
+_MAX_HELD = MAX_UNREAD // 4  # or one message could make the frontend take its reader for a slow one
 
 
 class Terms(NamedTuple):
-    """What a front must know to prepare requests, beside its tokenizer."""
+    """What a frontend must know to prepare requests, beside its tokenizer."""
 
     generation_config: Mapping[str, Any]
     end_of_turn_ids: frozenset[int]
@@ -48,20 +48,20 @@ class Replica:
         self._error: ForerunError | None = None
         self._has_told = False
         try:
-            engine, self._intake = load_engine(config)
-            self._identity = identify(engine, self._intake)
+            engine, self._processor = load_engine(config)
+            self._identity = identify(engine, self._processor)
         except ForerunError as error:
             self._error = error
             return
-        self._service = Service(engine, sys.maxsize)  # the front bounds the queue
-        self._intake.grammars.prepare()
+        self._service = Service(engine, sys.maxsize)  # the frontend bounds the queue
+        self._processor.grammars.prepare()
 
     async def status(self) -> Status | ForerunError:
         if self._error:
             self._has_told = True
             return self._error
         place = f"process {os.getpid()} on {socket.gethostname()}"
-        terms = Terms(*(getattr(self._intake, name) for name in Terms._fields))
+        terms = Terms(*(getattr(self._processor, name) for name in Terms._fields))
         return Status(self._id, place, self._identity, terms, self._service.gauges())
 
     async def check_health(self) -> None:
@@ -79,12 +79,12 @@ class Replica:
         held: list[Delta] = []
         due = 0.0
         try:
-            request = await asyncio.to_thread(self._intake.compile, request)
+            request = await asyncio.to_thread(self._processor.compile, request)
             with self._service.submit([request]) as stream:
                 async for deltas in stream:
                     held += deltas
                     now = time.monotonic()
-                    if now >= due or held[-1].result or len(held) >= _MOST_HELD:
+                    if now >= due or held[-1].result or len(held) >= _MAX_HELD:
                         yield held
                         held, due = [], now + gap_seconds
         except ForerunError as error:

@@ -1,4 +1,4 @@
-"""Has Ray Serve send each call to the replica that the front named."""
+"""Has Ray Serve send each call to the replica that the frontend named."""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
@@ -9,7 +9,7 @@ class NamedReplicaRouter(RequestRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        """If that one has gone, any other declines the call, and the front chooses again."""
+        """If that one has gone, any other declines the call, and the frontend chooses again."""
         if not pending_request:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True

@@ -16,9 +16,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from forerun.config.checks import brief
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
 from forerun.server import body, tokens
+from forerun.server.builder import ResponseBuilder
 from forerun.server.endpoints import ENDPOINTS, Endpoint
 from forerun.server.errors import ApiError, json_response, translate
 from forerun.server.exchange import Exchange
@@ -26,7 +27,6 @@ from forerun.server.fields import Validator
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, LogRequests, RequireKey
 from forerun.server.options import Addressed
-from forerun.server.reply import Reply
 from forerun.server.streams import Dispatcher, QueueFull
 from forerun.server.wire import Json
 
@@ -38,12 +38,12 @@ _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
 def create_app(
     dispatcher: Dispatcher,
-    intake: Intake,
+    processor: InputProcessor,
     model: str,
     api_key: str | None = None,
     allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
-    intake.grammars.prepare()  # or the first grammar would pause every stream
+    processor.grammars.prepare()  # or the first grammar would pause every stream
     # The two documentation pages would load their scripts from a CDN.
     app = FastAPI(
         title="Forerun",
@@ -52,7 +52,7 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    routes = _Routes(app, dispatcher, intake, model)
+    routes = _Routes(app, dispatcher, processor, model)
     for path, endpoint in ENDPOINTS.items():
         routes.generating(path, endpoint)
     routes.computing("/tokenize", tokens.TokenizeRequest, tokens.tokenize)
@@ -84,11 +84,13 @@ def create_app(
 class _Routes:
     """Bodies are read here and not by FastAPI, which would parse them on the event loop."""
 
-    def __init__(self, app: FastAPI, dispatcher: Dispatcher, intake: Intake, model: str) -> None:
+    def __init__(
+        self, app: FastAPI, dispatcher: Dispatcher, processor: InputProcessor, model: str
+    ) -> None:
         self.metrics = Metrics(dispatcher)
         self._app = app
         self._dispatcher = dispatcher
-        self._intake = intake
+        self._processor = processor
         self._model = model
         self._validator = Validator()
         # Threads of their own, since grammars can wait for seconds. One whose client has left
@@ -100,18 +102,18 @@ class _Routes:
             "object": "model",
             "created": int(time.time()),
             "owned_by": "forerun",
-            "max_model_len": intake.max_len,
+            "max_model_len": processor.max_len,
         }
 
     def generating(self, path: str, endpoint: Endpoint) -> None:
-        def begin(data: bytes) -> Reply | Callable[[], Reply]:
+        def begin(data: bytes) -> ResponseBuilder | Callable[[], ResponseBuilder]:
             fields = self._parse(endpoint.schema, data)
-            rest = partial(endpoint.reply_to, fields, self._intake, self._model)
+            rest = partial(endpoint.reply_to, fields, self._processor, self._model)
             return rest if fields.may_need_a_grammar() else rest()
 
-        async def prepare(data: bytes) -> Reply:
+        async def prepare(data: bytes) -> ResponseBuilder:
             reply = await run_in_threadpool(begin, data)
-            if isinstance(reply, Reply):
+            if isinstance(reply, ResponseBuilder):
                 return reply
             return await asyncio.wrap_future(self._compilers.submit(reply))
 
@@ -123,9 +125,11 @@ class _Routes:
 
         self._post(path, endpoint.schema, generate)
 
-    def computing(self, path: str, schema: type[A], work: Callable[[A, Intake], Json]) -> None:
+    def computing(
+        self, path: str, schema: type[A], work: Callable[[A, InputProcessor], Json]
+    ) -> None:
         def answer(data: bytes) -> Response:
-            return json_response(work(self._parse(schema, data), self._intake))
+            return json_response(work(self._parse(schema, data), self._processor))
 
         async def compute(request: Request) -> Response:
             return await run_in_threadpool(answer, await body.read(request))

@@ -2,31 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
-from forerun.engine.request import Intake, Request
+from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server import logprobs
+from forerun.server.builder import ChoicesBuilder, ResponseBuilder, event
 from forerun.server.chat_request import ChatRequest, toolbox_of
 from forerun.server.conversation import TurnReader
-from forerun.server.reply import ChoicesReply, Reply, event
 from forerun.server.usage import Usage
 from forerun.server.wire import Json, new_id
 from forerun.text import Tokenizer
 from forerun.text.tools import CallArguments, CallStart, ChatPlan, Content, Event, Reasoning
 
 
-def prepare(body: ChatRequest, intake: Intake, model: str) -> Reply:
+def prepare(body: ChatRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
     request, plan = body.prepare_turn(
-        intake,
+        processor,
         [message.as_turn() for message in body.messages],
         toolbox_of(body.tools, body.tool_choice),
         body.reasoning_effort,
         max_tokens=body.length_limit(),
         logprobs=body.alternatives(),
     )
-    return ChatReply(body, request, plan, intake.tokenizer, model)
+    return ChatBuilder(body, request, plan, processor.tokenizer, model)
 
 
-class ChatReply(ChoicesReply):
+class ChatBuilder(ChoicesBuilder):
     def __init__(
         self, body: ChatRequest, request: Request, plan: ChatPlan, tokenizer: Tokenizer, model: str
     ) -> None:

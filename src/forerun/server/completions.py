@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from forerun.config import SamplingParams
-from forerun.engine.request import Intake, Request
+from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server import limits, logprobs
+from forerun.server.builder import ChoicesBuilder, ResponseBuilder
 from forerun.server.errors import ApiError
 from forerun.server.fields import Many
 from forerun.server.options import ChoiceOptions, TopLogprobs
-from forerun.server.reply import ChoicesReply, Reply
 from forerun.server.usage import Usage
 from forerun.server.wire import Json
 from forerun.text import TextStream, Tokenizer
@@ -42,7 +42,7 @@ class CompletionRequest(ChoiceOptions):
         return [prompt] if is_single else list(prompt)
 
 
-def prepare(body: CompletionRequest, intake: Intake, model: str) -> Reply:
+def prepare(body: CompletionRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
     usual_length = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
     params = body.sampling(
         max_tokens=usual_length if body.max_tokens is None else body.max_tokens,
@@ -55,10 +55,10 @@ def prepare(body: CompletionRequest, intake: Intake, model: str) -> Reply:
     requests: list[Request] = []
     for prompt in prompts:
         if isinstance(prompt, str):
-            prompt = intake.encode(prompt, body.add_special_tokens is not False)
+            prompt = processor.encode(prompt, body.add_special_tokens is not False)
         like = requests[0] if requests else None
-        requests.append(intake.prepare({"prompt_token_ids": prompt}, params, like=like))
-    return CompletionReply(body, requests, intake.tokenizer, model)
+        requests.append(processor.prepare({"prompt_token_ids": prompt}, params, like=like))
+    return CompletionBuilder(body, requests, processor.tokenizer, model)
 
 
 def _check_batch(prompts: int, params: SamplingParams) -> None:
@@ -81,7 +81,7 @@ class _Cursor:
         return start
 
 
-class CompletionReply(ChoicesReply):
+class CompletionBuilder(ChoicesBuilder):
     def __init__(
         self, body: CompletionRequest, requests: Sequence[Request], tokenizer: Tokenizer, model: str
     ) -> None:

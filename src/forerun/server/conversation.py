@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from forerun.config.checks import brief
-from forerun.engine.request import Intake, Request
+from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields
@@ -68,14 +68,14 @@ class ConversationOptions(Options):
 
     def prepare_turn(
         self,
-        intake: Intake,
+        processor: InputProcessor,
         messages: list[Json],
         toolbox: Toolbox,
         effort: Effort | None,
         **sampling: Any,
     ) -> tuple[Request, ChatPlan]:
         plan = plan_chat(
-            intake.tokenizer,
+            processor.tokenizer,
             messages,
             tools=toolbox.tools,
             tool_choice=toolbox.choice,
@@ -85,8 +85,8 @@ class ConversationOptions(Options):
             add_generation_prompt=self.add_generation_prompt is not False,
         )
         params = self.sampling(structured_outputs=plan.constraint, **sampling)
-        prompt = {"prompt_token_ids": intake.encode(plan.prompt, False)}
-        return intake.prepare(prompt, params, plan.markers), plan
+        prompt = {"prompt_token_ids": processor.encode(plan.prompt, False)}
+        return processor.prepare(prompt, params, plan.markers), plan
 
 
 class TurnReader:

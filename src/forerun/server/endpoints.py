@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.server import chat, completions, responses
+from forerun.server.builder import ResponseBuilder
 from forerun.server.chat_request import ChatRequest
 from forerun.server.options import Options
-from forerun.server.reply import Reply
 from forerun.server.responses_request import ResponseRequest
 
 
 class Endpoint(NamedTuple):
     schema: type[Options]
-    prepare: Callable[[Any, Intake, str], Reply]
+    prepare: Callable[[Any, InputProcessor, str], ResponseBuilder]
 
-    def reply_to(self, options: Options, intake: Intake, model: str) -> Reply:
+    def reply_to(self, options: Options, processor: InputProcessor, model: str) -> ResponseBuilder:
         with options.naming_fields():
-            return self.prepare(options, intake, model)
+            return self.prepare(options, processor, model)
 
 
 ENDPOINTS = {

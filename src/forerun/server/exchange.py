@@ -10,11 +10,11 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
+from forerun.server.builder import ResponseBuilder
 from forerun.server.errors import ApiError
 from forerun.server.gathering import Gathered
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, note
-from forerun.server.reply import Reply
 from forerun.server.streams import Dispatcher
 from forerun.server.usage import Usage
 from forerun.server.wire import pieces
@@ -32,7 +32,10 @@ class Exchange(Response):
     nothing has been sent by then."""
 
     def __init__(
-        self, prepare: Callable[[], Awaitable[Reply]], dispatcher: Dispatcher, metrics: Metrics
+        self,
+        prepare: Callable[[], Awaitable[ResponseBuilder]],
+        dispatcher: Dispatcher,
+        metrics: Metrics,
     ) -> None:
         super().__init__()
         self._prepare = prepare
@@ -60,7 +63,7 @@ class Exchange(Response):
         self._gathered = Gathered(results_alone=reply.is_streamed and not reply.repeats_itself)
         await (self._stream if reply.is_streamed else self._gather)(reply)
 
-    async def _stream(self, reply: Reply) -> None:
+    async def _stream(self, reply: ResponseBuilder) -> None:
         with self._dispatcher.submit(reply.requests) as stream:
             await self._start(reply, _STREAM_HEADERS)
             await self._write(_joined(reply.begin()))
@@ -77,7 +80,7 @@ class Exchange(Response):
         await self._write(_joined(ending))
         await self._send({"type": "http.response.body"})
 
-    async def _gather(self, reply: Reply) -> None:
+    async def _gather(self, reply: ResponseBuilder) -> None:
         with self._dispatcher.submit(reply.requests) as stream:
             try:
                 async for deltas in stream:
@@ -95,7 +98,7 @@ class Exchange(Response):
             await self._write(chain(opening, chunks))
             await self._send({"type": "http.response.body"})
 
-    async def _start(self, reply: Reply, headers: list[tuple[bytes, bytes]]) -> None:
+    async def _start(self, reply: ResponseBuilder, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [*headers, (b"x-request-id", reply.id.encode())]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
@@ -111,7 +114,7 @@ class Exchange(Response):
             if delta.result:
                 self._metrics.count_result(delta.result)
 
-    async def _usage(self, reply: Reply) -> Usage:
+    async def _usage(self, reply: ResponseBuilder) -> Usage:
         results = self._gathered.results
         if reply.requests[0].prediction_ids:  # matching it with the reply takes a while
             usage = await run_in_threadpool(Usage.of, reply.requests, results)

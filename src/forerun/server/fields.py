@@ -13,7 +13,7 @@ from forerun.server.body import spell
 from forerun.server.errors import ApiError
 from forerun.server.wire import Json, encode
 
-_MOST_UNKNOWN_FIELDS = 256
+_MAX_UNKNOWN_FIELDS = 256
 
 _log = logging.getLogger("forerun.server")
 
@@ -63,13 +63,13 @@ class Validator:
             fields = schema.model_validate(body, context=unknown)
         except ValidationError as error:
             raise _explain(error.errors(include_url=False, include_input=False), body) from None
-        self._report(unknown[:_MOST_UNKNOWN_FIELDS])
+        self._report(unknown[:_MAX_UNKNOWN_FIELDS])
         return fields
 
     def _report(self, names: Iterable[str]) -> None:
         for name in map(brief, names):
             with self._lock:
-                if name not in self._logged and len(self._logged) < _MOST_UNKNOWN_FIELDS:
+                if name not in self._logged and len(self._logged) < _MAX_UNKNOWN_FIELDS:
                     self._logged.add(name)
                     _log.warning("ignoring the unknown field %s", name)
 

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from forerun.engine.request import Intake, Request
+from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta, TokenLogprobs
 from forerun.server import logprobs
+from forerun.server.builder import ResponseBuilder, event
 from forerun.server.conversation import TurnReader
 from forerun.server.errors import ApiError
-from forerun.server.reply import Reply, event
 from forerun.server.response_items import Answer, Call, OutputItem, Thought
 from forerun.server.responses_request import ResponseRequest
 from forerun.server.usage import Usage
@@ -38,19 +38,19 @@ class _Scored(NamedTuple):
     scores: TokenLogprobs
 
 
-def prepare(body: ResponseRequest, intake: Intake, model: str) -> Reply:
+def prepare(body: ResponseRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
     request, plan = body.prepare_turn(
-        intake,
+        processor,
         body.messages(),
         body.toolbox(),
         body.reasoning.effort if body.reasoning else None,
         max_tokens=body.max_output_tokens,
         logprobs=body.alternatives(),
     )
-    return ResponseReply(body, request, plan, intake.tokenizer, model)
+    return ResponsesBuilder(body, request, plan, processor.tokenizer, model)
 
 
-class ResponseReply(Reply):
+class ResponsesBuilder(ResponseBuilder):
     repeats_itself = True
 
     def __init__(

@@ -12,7 +12,7 @@ from forerun.logprobs import size_of
 from forerun.outputs import Delta
 
 # A stream is paused when its reader is this far behind: in deltas, or in steps if that is more.
-MOST_UNREAD = 512
+MAX_UNREAD = 512
 _MAX_UNREAD_STEPS = 8
 _DELTA_BYTES = 8192  # of logprobs, which count as one more delta
 
@@ -93,7 +93,7 @@ class Stream:
 
     def _fall_behind(self, delta: Delta) -> None:
         self._backlog += 1 + size_of(delta) // _DELTA_BYTES
-        if self._backlog > max(MOST_UNREAD, _MAX_UNREAD_STEPS * self.choices):
+        if self._backlog > max(MAX_UNREAD, _MAX_UNREAD_STEPS * self.choices):
             self._paused = True
             self._dispatcher.pause(self.ids)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from forerun.config.checks import brief
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.server import limits, logprobs
 from forerun.server.chat_request import ChatToolChoice, ChatTools, Messages, toolbox_of
 from forerun.server.conversation import CHAT_UNSUPPORTED, Effort, ToolMode, template_variables
@@ -33,36 +33,36 @@ class DetokenizeRequest(Addressed):
     tokens: Many[int]
 
 
-def tokenize(body: TokenizeRequest, intake: Intake) -> Json:
+def tokenize(body: TokenizeRequest, processor: InputProcessor) -> Json:
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("give either prompt or messages", "prompt")
     field = "messages" if body.prompt is None else "prompt"
     with blaming(field):
-        text = _chat_prompt(body, intake) if body.prompt is None else body.prompt
-    # Not `Intake.encode`: a client counts tokens to learn by how much a text is too long.
+        text = _chat_prompt(body, processor) if body.prompt is None else body.prompt
+    # Not `InputProcessor.encode`: a client counts tokens to learn by how much a text is too long.
     if len(text) > limits.MAX_TOKENIZED_CHARACTERS:
         most = limits.MAX_TOKENIZED_CHARACTERS
         raise ApiError(f"{field}: the text has more than {most} characters", field)
     asked = body.add_special_tokens
-    ids = intake.tokenizer.encode(text, field == "prompt" if asked is None else asked)
-    counted: Json = {"count": len(ids), "max_model_len": intake.max_len, "tokens": ids}
+    ids = processor.tokenizer.encode(text, field == "prompt" if asked is None else asked)
+    counted: Json = {"count": len(ids), "max_model_len": processor.max_len, "tokens": ids}
     if body.return_token_strs:
-        counted["token_strs"] = [logprobs.label(intake.tokenizer, id) for id in ids]
+        counted["token_strs"] = [logprobs.label(processor.tokenizer, id) for id in ids]
     return counted
 
 
-def detokenize(body: DetokenizeRequest, intake: Intake) -> Json:
+def detokenize(body: DetokenizeRequest, processor: InputProcessor) -> Json:
     for id in body.tokens:
-        if not 0 <= id < intake.vocab_size:
-            outside = f"outside the vocabulary of {intake.vocab_size}"
+        if not 0 <= id < processor.vocab_size:
+            outside = f"outside the vocabulary of {processor.vocab_size}"
             raise ApiError(f"tokens: token id {brief(id)} is {outside}", "tokens")
-    return {"prompt": "".join(logprobs.spell_out(intake.tokenizer, body.tokens))}
+    return {"prompt": "".join(logprobs.spell_out(processor.tokenizer, body.tokens))}
 
 
-def _chat_prompt(body: TokenizeRequest, intake: Intake) -> str:
+def _chat_prompt(body: TokenizeRequest, processor: InputProcessor) -> str:
     toolbox = toolbox_of(body.tools, body.tool_choice)
     return plan_chat(
-        intake.tokenizer,
+        processor.tokenizer,
         [message.as_turn() for message in body.messages or ()],
         tools=toolbox.tools,
         tool_choice=toolbox.choice,

@@ -4,13 +4,13 @@ import math
 from bisect import bisect
 from collections.abc import Hashable, Mapping, Sequence
 
-from forerun.speculation.drafter import Guess
+from forerun.speculation.proposer import Guess
 
 _BAND_EDGES = (0.02, 0.05, 0.1, 0.17, 0.27, 0.37, 0.47, 0.6, 0.72, 0.82, 0.9, 0.96)
 _PRIOR_WEIGHT = 16  # a corrected claim counts as this many observations
 _LEARNING_RATE = 0.25
 _MEMORY = 100  # observations after which old ones fade
-_MOST_CERTAIN = 0.99
+_MAX_CERTAIN = 0.99
 
 
 class _Rates:
@@ -37,7 +37,7 @@ class _Rates:
         self._factors[kind] = min(max(self._factors.get(kind, 1.0) * step, 1e-3), 1e3)
 
     def _prior(self, kind: Hashable, confidence: float) -> float:
-        confidence = min(confidence, _MOST_CERTAIN)
+        confidence = min(confidence, _MAX_CERTAIN)
         odds = confidence * self._factors.get(kind, 1.0)
         return odds / (odds + 1 - confidence)
 
@@ -59,7 +59,7 @@ class Acceptance:
             token: self._pooled.estimate(names, pooled)
             for token, (names, pooled) in self._pool(guesses).items()
         }
-        excess = sum(rates.values()) / _MOST_CERTAIN
+        excess = sum(rates.values()) / _MAX_CERTAIN
         return {token: rate / excess for token, rate in rates.items()} if excess > 1 else rates
 
     def record(self, guesses: Mapping[str, Sequence[Guess]], drawn: int) -> None:
@@ -80,7 +80,7 @@ class Acceptance:
                 self._single.estimate((name, rank > 0), confidence)
                 for rank, (_, confidence) in enumerate(own)
             ]
-            miss = max(1 - sum(rates), 1 - _MOST_CERTAIN)
+            miss = max(1 - sum(rates), 1 - _MAX_CERTAIN)
             for (token, _), rate in zip(own, rates, strict=True):
                 names, odds = votes.get(token, ((), 0.0))
                 votes[token] = ((*names, name), odds + rate / miss)

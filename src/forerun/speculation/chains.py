@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from forerun.speculation.stepwise import MOST_TRUNK, StepwiseDrafter
+from forerun.speculation.model_proposer import MAX_PREFIX, ModelProposer
 from forerun.speculation.tree import Node, Tree
 
 
 def plan_chains(
-    trees: Sequence[Tree], most_rows: int, model: StepwiseDrafter | None, model_steps: int
+    trees: Sequence[Tree], max_rows: int, model: ModelProposer | None, model_steps: int
 ) -> dict[Tree, list[Node]]:
     """Each tree's first guesses, a level at a time, as far as its limits go.
 
@@ -15,25 +15,25 @@ def plan_chains(
     """
     chains: dict[Tree, list[Node]] = {tree: [] for tree in trees}
     tips = {tree: tree.root for tree in (_caught_up(model, trees) if model else trees)}
-    for depth in range(most_rows):
+    for depth in range(max_rows):
         tips = dict(
-            [(tree, tip) for tree, tip in tips.items() if depth < tree.most_depth][:most_rows]
+            [(tree, tip) for tree, tip in tips.items() if depth < tree.max_depth][:max_rows]
         )
         if not tips:
             break
         leader = model if depth < model_steps else None
         if leader:
-            guesses = leader.guess({tree.reply: [tip.path] for tree, tip in tips.items()})
+            guesses = leader.guess({tree.seq: [tip.path] for tree, tip in tips.items()})
             for tree, tip in tips.items():
-                tree.add(tip, leader.name, guesses.get(tree.reply, [[]])[0])
+                tree.add(tip, leader.name, guesses.get(tree.seq, [[]])[0])
         tips = {tree: first for tree, tip in tips.items() if (first := _first(tree, tip, leader))}
         for tree, tip in tips.items():
             chains[tree].append(tip)
-        most_rows -= len(tips)
+        max_rows -= len(tips)
     return chains
 
 
-def _first(tree: Tree, tip: Node, leader: StepwiseDrafter | None) -> Node | None:
+def _first(tree: Tree, tip: Node, leader: ModelProposer | None) -> Node | None:
     children = list(tree.open(tip))
     if leader:
         own = tip.guesses[leader.name][:1]
@@ -41,9 +41,9 @@ def _first(tree: Tree, tip: Node, leader: StepwiseDrafter | None) -> Node | None
     return children[0] if children else None
 
 
-def _caught_up(model: StepwiseDrafter, trees: Sequence[Tree]) -> list[Tree]:
-    placed = model.make_room([tree.reply for tree in trees if model.backlog(tree.reply)])
-    for reply in placed:
-        while (backlog := model.backlog(reply) or 0) > MOST_TRUNK:
-            model.read(reply, min(backlog - 1, model.chunk_tokens))
-    return [tree for tree in trees if tree.reply in placed]
+def _caught_up(model: ModelProposer, trees: Sequence[Tree]) -> list[Tree]:
+    placed = model.make_room([tree.seq for tree in trees if model.uncomputed(tree.seq)])
+    for seq in placed:
+        while (uncomputed := model.uncomputed(seq) or 0) > MAX_PREFIX:
+            model.read(seq, min(uncomputed - 1, model.chunk_tokens))
+    return [tree for tree in trees if tree.seq in placed]

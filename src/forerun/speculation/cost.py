@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.speculation.reach import ExpertReach
+from forerun.speculation.active_experts import ActiveExperts
 
 Array = NDArray[np.float64]
 
@@ -22,7 +22,7 @@ _PRIOR = 0.36 * np.eye(len(_STARTS) + 4)
 _PRIOR[_ROWS, _ROWS] = 0.4 * np.exp(-np.abs(np.log(_STARTS[:, None] / _STARTS))) + np.diag(
     0.2 / _WIDTHS
 )
-_FIRST_NOISE, _LEAST_NOISE = 0.08, 0.03  # of one step's time; it follows the errors seen
+_FIRST_NOISE, _MIN_NOISE = 0.08, 0.03  # of one step's time; it follows the errors seen
 _DRIFT = 0.02  # of the whole machine's speed, from one step to the next
 _FORGETTING = 3e-4  # of the prior's variance, given back each step
 _SURPRISING = 3.5  # standard deviations
@@ -53,11 +53,11 @@ class CostCurve:
     minutes apart still give the right shape.
     """
 
-    def __init__(self, reach: ExpertReach | None = None) -> None:
-        self._reach = reach
+    def __init__(self, active_experts: ActiveExperts | None = None) -> None:
+        self._active_experts = active_experts
         slopes = np.interp(_STARTS, [1, 8], [0.04, 0.1])
         self._mean: Array = np.array(
-            [1.0, *slopes, reach.share_of_pass if reach else 0, 5e-5, 1e-5]
+            [1.0, *slopes, active_experts.share_of_pass if active_experts else 0, 5e-5, 1e-5]
         )
         self._least_scale = self._mean.copy()
         self._covariance = np.outer(self._mean, self._mean) * _PRIOR
@@ -81,8 +81,8 @@ class CostCurve:
         if seconds <= 0:
             return
         features = self._features(load)
-        if self._reach:
-            features[_EXPERTS] = self._reach.observe(load.rows, experts_read)
+        if self._active_experts:
+            features[_EXPERTS] = self._active_experts.observe(load.rows, experts_read)
         self._unit = self._unit or seconds / float(features @ self._mean)
         observed = seconds / self._unit
         if self._steps % 16 == 0:  # it changes slowly, and every step would pay for it
@@ -97,7 +97,7 @@ class CostCurve:
         error, size = observed - predicted, max(min(observed, predicted), 1e-9)
         noise = (self._noise * size) ** 2
         surprise = abs(error) / float(features @ self._covariance @ features + noise) ** 0.5
-        self._noise = max(_LEAST_NOISE, self._noise * (0.97 + 0.04 * min(surprise, 2.5)))
+        self._noise = max(_MIN_NOISE, self._noise * (0.97 + 0.04 * min(surprise, 2.5)))
         is_outlier = surprise > _SURPRISING and not self._suspect_rows
         if is_outlier:  # probably a step that the system interrupted
             self._suspect_rows = load.rows
@@ -121,13 +121,13 @@ class CostCurve:
             > (max(_UNSURE, self._noise) * (features @ self._mean)) ** 2
         )
 
-    def extra_seconds(self, load: Load, most_rows: int, context: float, hope: float = 1) -> Array:
-        """A hopeful cost of adding 0 to `most_rows` rows that each see `context` keys."""
-        totals = _row_features(load.rows, most_rows)
+    def extra_seconds(self, load: Load, max_rows: int, context: float, hope: float = 1) -> Array:
+        """A hopeful cost of adding 0 to `max_rows` rows that each see `context` keys."""
+        totals = _row_features(load.rows, max_rows)
         features = totals - totals[0]
-        features[:, -1] = np.arange(most_rows + 1) * context
-        if self._reach:
-            experts = self._reach.extra(np.arange(most_rows + 1.0) + load.rows)
+        features[:, -1] = np.arange(max_rows + 1) * context
+        if self._active_experts:
+            experts = self._active_experts.extra(np.arange(max_rows + 1.0) + load.rows)
             features[:, _EXPERTS] = experts - experts[0]
         mean = features @ self._mean
         deviation = np.sqrt(
@@ -146,17 +146,17 @@ class CostCurve:
     def _features(self, load: Load) -> Array:
         features: Array = _row_features(load.rows, 0)[0].copy()
         features[-2:] = load.keys, load.pairs
-        if self._reach:
-            features[_EXPERTS] = self._reach.extra(np.array(float(load.rows)))
+        if self._active_experts:
+            features[_EXPERTS] = self._active_experts.extra(np.array(float(load.rows)))
         return features
 
 
 @lru_cache(maxsize=256)
-def _row_features(rows: int, most_extra: int) -> Array:
-    """For `rows` and each count up to `most_extra` more, with no keys."""
-    features = np.zeros((most_extra + 1, len(_STARTS) + 4))
+def _row_features(rows: int, max_extra: int) -> Array:
+    """For `rows` and each count up to `max_extra` more, with no keys."""
+    features = np.zeros((max_extra + 1, len(_STARTS) + 4))
     features[:, 0] = 1
     features[:, _ROWS] = np.clip(
-        np.arange(rows, rows + most_extra + 1)[:, None] - _STARTS, 0, _WIDTHS
+        np.arange(rows, rows + max_extra + 1)[:, None] - _STARTS, 0, _WIDTHS
     )
     return features

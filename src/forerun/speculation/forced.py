@@ -4,39 +4,41 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from forerun.sampling.verify import Draft
-from forerun.speculation.drafter import Drafter, Guess, Path, Reply
+from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
 
 
 class _Place(NamedTuple):
-    reply: Reply
+    seq: SequenceView
     path: Path
 
     def guesses(self) -> list[Guess]:
-        return [(token, 1.0) for token in _forced(self.reply, self.path)[:1]]
+        return [(token, 1.0) for token in _forced(self.seq, self.path)[:1]]
 
     def after(self, token: int) -> "_Place":
-        return _Place(self.reply, (*self.path, token))
+        return _Place(self.seq, (*self.path, token))
 
 
-class GrammarDrafter(Drafter):
+class GrammarProposer(Proposer):
     name = "grammar"
 
-    def cursor(self, reply: Reply) -> _Place | None:
-        return _Place(reply, ()) if reply.grammar else None
+    def cursor(self, seq: SequenceView) -> _Place | None:
+        return _Place(seq, ()) if seq.grammar else None
 
 
-def forced_drafts(replies: Iterable[Reply], spare_rows: int, ceiling: int) -> dict[Reply, Draft]:
+def forced_drafts(
+    seqs: Iterable[SequenceView], spare_rows: int, ceiling: int
+) -> dict[SequenceView, Draft]:
     """For a step that has no other drafts. These always pay: each row saves a step's row."""
     drafts = {}
-    for reply in replies:
-        if reply.grammar:
-            most = min(spare_rows, ceiling, reply.length_limit - len(reply.tokens) - 1)
-            chain = _forced(reply, ())[:most]
-            names = ["", *[GrammarDrafter.name] * len(chain)]
-            drafts[reply] = Draft([reply.tokens[-1], *chain], range(-1, len(chain)), names)
+    for seq in seqs:
+        if seq.grammar:
+            most = min(spare_rows, ceiling, seq.length_limit - len(seq.tokens) - 1)
+            chain = _forced(seq, ())[:most]
+            names = ["", *[GrammarProposer.name] * len(chain)]
+            drafts[seq] = Draft([seq.tokens[-1], *chain], range(-1, len(chain)), names)
             spare_rows -= len(chain)
     return drafts
 
 
-def _forced(reply: Reply, path: Path) -> list[int]:
-    return reply.grammar.forced(reply.tokens, path) if reply.grammar else []
+def _forced(seq: SequenceView, path: Path) -> list[int]:
+    return seq.grammar.forced(seq.tokens, path) if seq.grammar else []

@@ -14,17 +14,16 @@ from forerun.models.heads.trained import VERSION_KEY, TrainedHead
 from forerun.models.opening import open_checkpoint
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
-from forerun.speculation.draft_model import ModelDrafter
-from forerun.speculation.drafter import Drafter
-from forerun.speculation.forced import GrammarDrafter
-from forerun.speculation.head import HeadDrafter
-from forerun.speculation.ngram import NgramDrafter
-from forerun.speculation.prediction import PredictionDrafter
-from forerun.speculation.reach import ExpertReach
-from forerun.speculation.recycle import RecycleDrafter
+from forerun.speculation.active_experts import ActiveExperts
+from forerun.speculation.draft_model import DraftModelProposer
+from forerun.speculation.forced import GrammarProposer
+from forerun.speculation.head import HeadProposer
+from forerun.speculation.ngram import NgramProposer
+from forerun.speculation.prediction import PredictionProposer
+from forerun.speculation.proposer import Proposer
+from forerun.speculation.recycle import RecycleProposer
 from forerun.speculation.speculator import Speculator
-from forerun.speculation.stepwise import StepwiseDrafter
-from forerun.speculation.suffix import SuffixDrafter
+from forerun.speculation.suffix import SuffixProposer
 from forerun.text import Tokenizer
 
 Found = Head | tuple[Checkpoint, Decoder] | None
@@ -66,28 +65,28 @@ def load_speculator(
     found: Found, target: Runner, config: EngineConfig, on_load: Progress | None
 ) -> Speculator:
     speculation, experts = config.speculative_config, target.model.experts
-    model: StepwiseDrafter | None = None
+    drafters = lookup_proposers(speculation)
     if target.head:
-        model = HeadDrafter(target.head, target, speculation.adaptive)
+        drafters.append(HeadProposer(target.head, target, speculation.adaptive))
     elif isinstance(found, tuple):
-        model = _load_model_drafter(*found, target, config, on_load)
+        drafters.append(_load_draft_model(*found, target, config, on_load))
     share = target.expert_bytes / target.active_bytes
-    reach = ExpertReach(experts.count, experts.chosen, share) if experts else None
-    return Speculator(speculation, lookup_drafters(speculation), model, reach=reach)
+    active_experts = ActiveExperts(experts.count, experts.chosen, share) if experts else None
+    return Speculator(speculation, drafters, active_experts=active_experts)
 
 
-def lookup_drafters(config: SpeculativeConfig) -> list[Drafter]:
+def lookup_proposers(config: SpeculativeConfig) -> list[Proposer]:
     method = config.method or (None if config.adaptive else "draft_model")
     extends = config.mtp_strategy == "with_ngram"
-    drafters: list[Drafter] = []
+    drafters: list[Proposer] = []
     if method in (None, "ngram") or extends:
-        drafters.append(NgramDrafter(config.min_ngram_size, config.max_ngram_size, extends))
+        drafters.append(NgramProposer(config.min_ngram_size, config.max_ngram_size, extends))
     if method in (None, "suffix"):
-        drafters.append(SuffixDrafter(config))
+        drafters.append(SuffixProposer(config))
     if method in (None, "recycle"):
-        drafters.append(RecycleDrafter())
+        drafters.append(RecycleProposer())
     if method != "naive" and config.adaptive:
-        drafters += [PredictionDrafter(), GrammarDrafter()]
+        drafters += [PredictionProposer(), GrammarProposer()]
     return drafters
 
 
@@ -122,13 +121,13 @@ def _recognize(other: Checkpoint, target: Decoder) -> str:
     return "mtp" if is_head else "draft_model"
 
 
-def _load_model_drafter(
+def _load_draft_model(
     checkpoint: Checkpoint,
     model: Decoder,
     target: Runner,
     config: EngineConfig,
     on_load: Progress | None,
-) -> ModelDrafter:
+) -> DraftModelProposer:
     speculation = config.speculative_config
     own = dataclasses.replace(
         config,
@@ -141,4 +140,4 @@ def _load_model_drafter(
         and min(config.kv_cache_tokens + _TREE_TOKENS, 2**30),
     )
     runner = Runner(checkpoint, model, target.backend, own, on_load)
-    return ModelDrafter(runner, target, config.max_num_batched_tokens, speculation.adaptive)
+    return DraftModelProposer(runner, target, config.max_num_batched_tokens, speculation.adaptive)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from forerun.speculation.drafter import Guess
+from forerun.speculation.proposer import Guess
 
-_MOST_GUESSES = 4
+_MAX_GUESSES = 4
 _LONGEST_WEIGHED = 24
 
 
@@ -43,7 +43,7 @@ class Matches:
             token = match.text[match.place]
             votes[token] = votes.get(token, 0.0) + match.weight
         total = 1 + sum(votes.values())
-        ranked = sorted(votes, key=votes.__getitem__, reverse=True)[:_MOST_GUESSES]
+        ranked = sorted(votes, key=votes.__getitem__, reverse=True)[:_MAX_GUESSES]
         return [(token, votes[token] / total) for token in ranked if votes[token] > total / 50]
 
     def after(self, token: int) -> "Matches | None":

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from forerun.speculation.drafter import Drafter, Guess, Path, Reply
 from forerun.speculation.index import NgramIndex
 from forerun.speculation.matches import match_length
+from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
 
 _DEFAULT_SIZES = (1, 4)
 _LONGEST_COUNTED = 32  # a longer match says no more
@@ -78,7 +78,7 @@ class _Extension(NamedTuple):
         return _Extension(self.lookup, self.tokens, path, match)
 
 
-class NgramDrafter(Drafter):
+class NgramProposer(Proposer):
     name = "ngram"
 
     def __init__(
@@ -87,14 +87,14 @@ class NgramDrafter(Drafter):
         self._extends = extends
         shortest = shortest or _DEFAULT_SIZES[0]
         self.ngram_sizes: range = range(shortest, (longest or max(shortest, _DEFAULT_SIZES[1])) + 1)
-        self._lookups: dict[Reply, _Lookup] = {}
+        self._lookups: dict[SequenceView, _Lookup] = {}
 
-    def cursor(self, reply: Reply) -> _Match | _Extension | None:
-        if reply not in self._lookups:
-            self._lookups[reply] = _Lookup(self.ngram_sizes, reply.ngrams)
-        lookup = self._lookups[reply]
-        match = lookup.match(reply.tokens)
-        return _Extension(lookup, reply.tokens, (), match) if self._extends else match
+    def cursor(self, seq: SequenceView) -> _Match | _Extension | None:
+        if seq not in self._lookups:
+            self._lookups[seq] = _Lookup(self.ngram_sizes, seq.ngrams)
+        lookup = self._lookups[seq]
+        match = lookup.match(seq.tokens)
+        return _Extension(lookup, seq.tokens, (), match) if self._extends else match
 
-    def forget(self, reply: Reply) -> None:
-        self._lookups.pop(reply, None)
+    def forget(self, seq: SequenceView) -> None:
+        self._lookups.pop(seq, None)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from forerun.speculation.cost import Array
 from forerun.speculation.tree import Node, Tree
 
-_LEAST_CHANCE = 0.01
+_MIN_CHANCE = 0.01
 # A drafter's passes run in the hard stretches of a text, where a token saves far more time than in
 # the copied runs that raise the going rate.
-_MOST_SPEEDUP_FOR_PASSES = 1.5
+_MAX_SPEEDUP_FOR_PASSES = 1.5
 
 
 class Prices:
@@ -23,7 +23,7 @@ class Prices:
     """
 
     def __init__(self, extra_seconds: Array, plain_rate: float, speedup: float = 1) -> None:
-        self.pass_rate = plain_rate * min(speedup, _MOST_SPEEDUP_FOR_PASSES)  # tokens a second
+        self.pass_rate = plain_rate * min(speedup, _MAX_SPEEDUP_FOR_PASSES)  # tokens a second
         self.totals: list[float] = (extra_seconds * plain_rate * speedup).tolist()  # by rows
         # The least chance that can pay after each count of rows is the best price of any run of
         # further rows, since the first row of a tile is dear and the rest are cheap.
@@ -40,16 +40,18 @@ class Plan(NamedTuple):
     nodes: dict[Tree, list[Node]]  # parents first
     rows: int
     tokens: float  # that the drafts should add
-    bar: float  # the chance that another node would need to get in
+    threshold: float  # the chance that another node would need to get in
 
 
 def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
     order = count()  # settles ties, since nodes have no order
     frontier = [
-        (-node.chance, next(order), node, tree) for tree in trees for node in tree.open(tree.root)
+        (-node.probability, next(order), node, tree)
+        for tree in trees
+        for node in tree.open(tree.root)
     ]
     heapq.heapify(frontier)
-    room = {tree: tree.most_nodes for tree in trees}
+    room = {tree: tree.max_nodes for tree in trees}
     taken: list[tuple[Tree, Node]] = []
     tokens = best_tokens = best_profit = 0.0
     best_rows = 0
@@ -57,22 +59,22 @@ def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
         _, _, node, tree = heapq.heappop(frontier)
         if not room[tree]:
             continue
-        if node.chance < max(
-            prices.bars[len(taken)], _LEAST_CHANCE
+        if node.probability < max(
+            prices.bars[len(taken)], _MIN_CHANCE
         ):  # and no later node is likelier
             break
         room[tree] -= 1
         taken.append((tree, node))
-        tokens += node.chance
+        tokens += node.probability
         if (profit := tokens - prices.totals[len(taken)]) > best_profit:
             best_profit, best_tokens, best_rows = profit, tokens, len(taken)
         for child in tree.open(node):
-            heapq.heappush(frontier, (-child.chance, next(order), child, tree))
+            heapq.heappush(frontier, (-child.probability, next(order), child, tree))
 
     nodes: dict[Tree, list[Node]] = {tree: [] for tree in trees}
     for tree, node in taken[:best_rows]:
         nodes[tree].append(node)
-    weakest = taken[best_rows - 1][1].chance if best_rows else math.inf
+    weakest = taken[best_rows - 1][1].probability if best_rows else math.inf
     return Plan(
-        nodes, best_rows, best_tokens, max(min(prices.bars[best_rows], weakest), _LEAST_CHANCE)
+        nodes, best_rows, best_tokens, max(min(prices.bars[best_rows], weakest), _MIN_CHANCE)
     )

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from forerun.speculation.drafter import Drafter, Reply
 from forerun.speculation.index import NgramTable
 from forerun.speculation.matches import Match, Matches, match_length
+from forerun.speculation.proposer import Proposer, SequenceView
 
 _SIZES = (1, 2, 4)  # of the n-grams that are indexed
 _AHEAD, _BEHIND = 4, 2  # occurrences of each that are tried, from where the place was lost
@@ -67,21 +67,21 @@ class _Alignment:
         return 0.3 if distance < 0 else 0.5 + 20 / (8 + distance)
 
 
-class PredictionDrafter(Drafter):
+class PredictionProposer(Proposer):
     name = "prediction"
 
     def __init__(self) -> None:
-        self._alignments: dict[Reply, _Alignment] = {}
+        self._alignments: dict[SequenceView, _Alignment] = {}
 
-    def cursor(self, reply: Reply) -> Matches | None:
-        if not reply.prediction:
+    def cursor(self, seq: SequenceView) -> Matches | None:
+        if not seq.prediction:
             return None
-        if reply not in self._alignments:
-            self._alignments[reply] = _Alignment(reply.prediction)
-        return Matches(self._alignments[reply].matches(reply.tokens, reply.prompt_length))
+        if seq not in self._alignments:
+            self._alignments[seq] = _Alignment(seq.prediction)
+        return Matches(self._alignments[seq].matches(seq.tokens, seq.prompt_length))
 
-    def forget(self, reply: Reply) -> None:
-        self._alignments.pop(reply, None)
+    def forget(self, seq: SequenceView) -> None:
+        self._alignments.pop(seq, None)
 
 
 def count_foreseen(

@@ -7,11 +7,11 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from forerun.backends.contract import GREEDY, Draw, Logits
-from forerun.speculation.drafter import Checked, Drafter, Guess, Reply
+from forerun.speculation.proposer import Checked, Guess, Proposer, SequenceView
 
 _GUESSES = 4
-_LEAST_CHANCE = 0.03
-_MOST_ENTRIES = 1 << 15
+_MIN_CHANCE = 0.03
+_MAX_ENTRIES = 1 << 15
 # How much of a remembered probability holds in a new context, by the tokens that they share.
 _TRUST_IN_PAIR, _TRUST_IN_ONE = 0.7, 0.35
 
@@ -28,31 +28,31 @@ class _Context(NamedTuple):
         known, trust = self.table.get((self.salt, self.previous, self.token)), _TRUST_IN_PAIR
         if known is None:
             known, trust = self.table.get((self.salt, None, self.token), []), _TRUST_IN_ONE
-        return [(token, chance * trust) for token, chance in known]
+        return [(token, probability * trust) for token, probability in known]
 
     def after(self, token: int) -> "_Context":
         return _Context(self.table, self.salt, self.token, token)
 
 
-class RecycleDrafter(Drafter):
+class RecycleProposer(Proposer):
     name = "recycle"
 
     def __init__(self) -> None:
         self._table: _Table = OrderedDict()
 
-    def cursor(self, reply: Reply) -> _Context:
-        return _Context(self._table, reply.params.cache_salt, reply.tokens[-2], reply.tokens[-1])
+    def cursor(self, seq: SequenceView) -> _Context:
+        return _Context(self._table, seq.params.cache_salt, seq.tokens[-2], seq.tokens[-1])
 
     def learn(self, checked: Checked, logits: Logits) -> None:
-        reply, draft, first_row, _ = checked
+        seq, draft, first_row, _ = checked
         rows = range(len(draft.tokens))
         draws = [Draw(first_row + row, None, GREEDY, 0, 0) for row in rows]
         # Backwards, so that the likelier of two rows with the same token has the last word.
         for row, guesses in reversed(list(enumerate(logits.guesses(draws, _GUESSES)))):
-            previous = draft.tokens[draft.parents[row]] if row else reply.tokens[-2]
+            previous = draft.tokens[draft.parents[row]] if row else seq.tokens[-2]
             for context in (previous, None):
-                key = (reply.params.cache_salt, context, draft.tokens[row])
-                self._table[key] = [guess for guess in guesses if guess[1] > _LEAST_CHANCE]
+                key = (seq.params.cache_salt, context, draft.tokens[row])
+                self._table[key] = [guess for guess in guesses if guess[1] > _MIN_CHANCE]
                 self._table.move_to_end(key)
-        while len(self._table) > _MOST_ENTRIES:
+        while len(self._table) > _MAX_ENTRIES:
             self._table.popitem(last=False)

@@ -12,15 +12,15 @@ from forerun.config import SamplingParams, SpeculativeConfig
 from forerun.errors import describe
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
+from forerun.speculation.active_experts import ActiveExperts
+from forerun.speculation.auto_disable import AutoDisable
 from forerun.speculation.chains import plan_chains
-from forerun.speculation.consulting import Consultant
 from forerun.speculation.cost import CostCurve, Load
-from forerun.speculation.drafter import Checked, Drafter, DrafterError, Reply
+from forerun.speculation.draft_policy import DraftPolicy
 from forerun.speculation.forced import forced_drafts
-from forerun.speculation.ledger import Ledger
+from forerun.speculation.model_proposer import ModelProposer
 from forerun.speculation.planner import Prices, plan_by_price
-from forerun.speculation.reach import ExpertReach
-from forerun.speculation.stepwise import StepwiseDrafter
+from forerun.speculation.proposer import Checked, Proposer, ProposerError, SequenceView
 from forerun.speculation.tree import Node, Tree
 
 _DEFAULT_CEILING = 31
@@ -38,7 +38,7 @@ class Source(Protocol):
     @property
     def takes_drafts(self) -> bool: ...
 
-    def view(self) -> Reply: ...
+    def view(self) -> SequenceView: ...
 
 
 class Verified(NamedTuple):
@@ -57,25 +57,24 @@ class Speculator:
     def __init__(
         self,
         config: SpeculativeConfig,
-        drafters: Sequence[Drafter],
-        model: StepwiseDrafter | None = None,
+        drafters: Sequence[Proposer],
         clock: Callable[[], float] = time.perf_counter,
-        reach: ExpertReach | None = None,
+        active_experts: ActiveExperts | None = None,
     ) -> None:
         self.config = config
         self.drafters = drafters
-        self.model = model
+        self.model = model = next((it for it in drafters if isinstance(it, ModelProposer)), None)
         self.runners = [model.runner] if model else []
         self.clock = clock
         self._ceiling = config.num_speculative_tokens or _DEFAULT_CEILING
-        self._most_passes = config.num_model_steps or self._ceiling
-        self._consultant = Consultant(model, self._most_passes, clock) if model else None
-        self.reach = reach
-        self._costs = CostCurve(reach)
-        self._ledger = Ledger()
+        self._max_passes = config.num_model_steps or self._ceiling
+        self._policy = DraftPolicy(model, self._max_passes, clock) if model else None
+        self.active_experts = active_experts
+        self._costs = CostCurve(active_experts)
+        self._auto_disable = AutoDisable()
         # Sampling keeps fewer guesses than greedy decoding, so each is calibrated apart.
         self._acceptance: dict[bool, Acceptance] = defaultdict(Acceptance)
-        self._replies: dict[Source, Reply] = {}
+        self._views: dict[Source, SequenceView] = {}
         self._trees: dict[Source, Tree] = {}
         self._plain_load = Load(0, 0, 0)
         self._proposing_seconds = 0.0
@@ -85,19 +84,19 @@ class Speculator:
     ) -> dict[Source, Draft]:
         """Drafts for the decoding sequences of a step that carries `load` without them."""
         self._trees, self._plain_load, self._proposing_seconds = {}, load, 0.0
-        if self._consultant:
-            self._consultant.reading_seconds = 0.0
-        if not ((self.drafters or self.model) and spare_rows):
+        if self._policy:
+            self._policy.reading_seconds = 0.0
+        if not (self.drafters and spare_rows):
             return {}
-        model = self.model
+        drafters = self.drafters
         try:
             drafts = self._propose(sources, load, spare_rows)
         except Exception as error:
             self._blame(error)
             return {}
         finally:
-            if model:
-                model.end_proposal()
+            for drafter in drafters:
+                drafter.end_proposal()
         return {
             source: draft._replace(tokens=(source.tokens[-1], *draft.tokens[1:]))
             for source, draft in drafts.items()
@@ -107,10 +106,10 @@ class Speculator:
         self, verified: Sequence[Verified], logits: Logits, load: Load, seconds: float
     ) -> None:
         """Hears what came of each decode, and what the whole step carried and took."""
-        if not (self.drafters or self.model):
+        if not self.drafters:
             return
         if not self._trees and load.rows == len(verified):
-            self._ledger.rest()  # and does no other work, so that a pause costs nothing
+            self._auto_disable.rest()  # and does no other work, so that a pause costs nothing
             return
         try:
             self._observe(verified, logits, load, seconds)
@@ -119,39 +118,38 @@ class Speculator:
 
     def forget(self, source: Source) -> None:
         self._trees.pop(source, None)
-        if source.params.speculate and (self.drafters or self.model):
-            reply = self.reply_of(source)
-            drafters: list[Drafter | StepwiseDrafter | None] = [*self.drafters, self.model]
-            for drafter in filter(None, drafters):
+        if source.params.speculate and self.drafters:
+            seq = self.view_of(source)
+            for drafter in self.drafters:
                 try:
-                    drafter.forget(reply)
+                    drafter.forget(seq)
                 except Exception as error:
                     self._switch_off(drafter.name, error)
-        self._replies.pop(source, None)
+        self._views.pop(source, None)
 
     def audit(self) -> None:
-        if self.model:
-            self.model.audit()
+        for drafter in self.drafters:
+            drafter.audit()
 
-    def reply_of(self, source: Source) -> Reply:
-        if reply := self._replies.get(source):
-            reply.tokens += source.tokens[len(reply.tokens) :]
-            return reply
-        return self._replies.setdefault(source, source.view())
+    def view_of(self, source: Source) -> SequenceView:
+        if seq := self._views.get(source):
+            seq.tokens += source.tokens[len(seq.tokens) :]
+            return seq
+        return self._views.setdefault(source, source.view())
 
     def _switch_off(self, name: str, error: BaseException) -> None:
         _log.warning("the %s drafter is switched off, since it raised %s", name, describe(error))
         self._trees = {}
         self.drafters = [drafter for drafter in self.drafters if drafter.name != name]
         if self.model and self.model.name == name:
-            for reply in self._replies.values():
+            for seq in self._views.values():
                 with contextlib.suppress(Exception):  # it gives its pages back regardless
-                    self.model.forget(reply)
-            self.model = self._consultant = None
+                    self.model.forget(seq)
+            self.model = self._policy = None
 
     def _blame(self, error: Exception) -> None:
         """A lookup is named by its error. Any other is the model's, or else the planner's own."""
-        if isinstance(error, DrafterError):
+        if isinstance(error, ProposerError):
             self._switch_off(str(error), error.__cause__ or error)
         elif self.model:
             self._switch_off(self.model.name, error)
@@ -162,20 +160,20 @@ class Speculator:
     def _propose(
         self, sources: Sequence[Source], load: Load, spare_rows: int
     ) -> dict[Source, Draft]:
-        willing = {source: self.reply_of(source) for source in sources if source.takes_drafts}
+        willing = {source: self.view_of(source) for source in sources if source.takes_drafts}
         if not willing:
             return {}
-        if not self._ledger.is_open:
+        if not self._auto_disable.is_open:
             forced = forced_drafts(willing.values(), spare_rows, self._ceiling)
-            return {source: forced[reply] for source, reply in willing.items() if reply in forced}
+            return {source: forced[seq] for source, seq in willing.items() if seq in forced}
         start = self.clock()
-        self._trees = {source: self._plant(reply) for source, reply in willing.items()}
+        self._trees = {source: self._plant(seq) for source, seq in willing.items()}
         trees = list(self._trees.values())
-        most_rows = min(spare_rows, self._ceiling * len(trees))
+        max_rows = min(spare_rows, self._ceiling * len(trees))
         if self.config.adaptive:
-            chosen = self._plan(trees, sources, load, most_rows)
+            chosen = self._plan(trees, sources, load, max_rows)
         else:
-            chosen = plan_chains(trees, most_rows, self.model, self._most_passes)
+            chosen = plan_chains(trees, max_rows, self.model, self._max_passes)
         drafts = {
             source: tree.draft(nodes)
             for source, tree in self._trees.items()
@@ -190,49 +188,51 @@ class Speculator:
         start = self.clock()
         for source, draft, first_row, drawn in verified:
             if tree := self._trees.get(source):
-                self._learn(tree, Checked(tree.reply, draft, first_row, drawn), logits)
+                self._learn(tree, Checked(tree.seq, draft, first_row, drawn), logits)
         if not self.config.adaptive:
             return
         self._costs.record(load, seconds - self._proposing_seconds, logits.experts_read)
         spent = self._proposing_seconds + self.clock() - start
-        if self._consultant:
-            spent -= self._consultant.reading_seconds  # an investment that later steps repay
-            self._consultant.end_step(seconds)
+        if self._policy:
+            spent -= self._policy.reading_seconds  # an investment that later steps repay
+            self._policy.end_step(seconds)
         if not self._trees:
-            self._ledger.rest()
+            self._auto_disable.rest()
             return
         spent += self._costs.seconds(load) - self._costs.seconds(self._plain_load)
         kept = sum(len(one.drawn) - 1 for one in verified)
         plain = _decodes([one.source for one in verified])
         saved, step = kept * self._token_seconds(plain), self._costs.seconds(plain)
-        self._ledger.record(len(verified), saved / step, spent / step)
+        self._auto_disable.record(len(verified), saved / step, spent / step)
 
-    def _plant(self, reply: Reply) -> Tree:
+    def _plant(self, seq: SequenceView) -> Tree:
         cursors = {}
         for drafter in self.drafters:
             try:
-                if (cursor := drafter.cursor(reply)) is not None:
+                if (cursor := drafter.cursor(seq)) is not None:
                     cursors[drafter.name] = cursor
             except Exception as error:
-                raise DrafterError(drafter.name) from error
-        acceptance = self._acceptance[reply.sampler.filters.temperature > 0]
-        return Tree(reply, cursors, acceptance, self._ceiling)
+                raise ProposerError(drafter.name) from error
+        acceptance = self._acceptance[seq.sampler.filters.temperature > 0]
+        return Tree(seq, cursors, acceptance, self._ceiling)
 
     def _plan(
-        self, trees: Sequence[Tree], replies: Sequence[Source], load: Load, most_rows: int
+        self, trees: Sequence[Tree], seqs: Sequence[Source], load: Load, max_rows: int
     ) -> dict[Tree, list[Node]]:
-        plain = _decodes(replies)
+        plain = _decodes(seqs)
         # Steps that all carry drafts cannot tell the drafts' cost from the rest.
         if self._costs.is_unsure(plain):
             return {}
-        context = sum(len(tree.reply.tokens) for tree in trees) / len(trees)
+        context = sum(len(tree.seq.tokens) for tree in trees) / len(trees)
         # A large batch has too little to gain from a cheaper row to go hoping for one.
-        extra = self._costs.extra_seconds(load, most_rows, context, hope=1 / len(replies))
-        prices = Prices(extra, 1 / self._token_seconds(plain), self._ledger.speedup(len(replies)))
+        extra = self._costs.extra_seconds(load, max_rows, context, hope=1 / len(seqs))
+        prices = Prices(
+            extra, 1 / self._token_seconds(plain), self._auto_disable.speedup(len(seqs))
+        )
         plan = plan_by_price(trees, prices)
         # A prompt in this step is waiting for its first token, which a draft model must not delay.
-        if self._consultant and load.rows == len(replies):
-            plan = self._consultant.improve(trees, plan, prices, self._costs)
+        if self._policy and load.rows == len(seqs):
+            plan = self._policy.improve(trees, plan, prices, self._costs)
         return plan.nodes
 
     def _token_seconds(self, plain: Load) -> float:
@@ -252,13 +252,13 @@ class Speculator:
             try:
                 drafter.learn(checked, logits)
             except Exception as error:
-                raise DrafterError(drafter.name) from error
+                raise ProposerError(drafter.name) from error
         if self.config.adaptive:
             tree.learn(checked.drawn)
-            if self._consultant:
-                self._consultant.learn(tree, checked.drawn)
+            if self._policy:
+                self._policy.learn(tree, checked.drawn)
 
 
-def _decodes(replies: Sequence[Source]) -> Load:
+def _decodes(seqs: Sequence[Source]) -> Load:
     """Without the prompts that share the step, which take their time either way."""
-    return Load.of((1, len(reply.tokens)) for reply in replies)
+    return Load.of((1, len(seq.tokens)) for seq in seqs)

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.config import SpeculativeConfig
-from forerun.speculation.drafter import Drafter, Guess, Reply
 from forerun.speculation.index import fingerprint, fingerprints
 from forerun.speculation.matches import Match, Matches, match_length
+from forerun.speculation.proposer import Guess, Proposer, SequenceView
 
 _SIZES = (6, 3, 2, 1)  # of the n-grams that are indexed, in the order in which they are tried
-_MOST_MATCHES = 12
-_MOST_REMEMBERED = 1 << 18  # tokens of earlier replies
+_MAX_MATCHES = 12
+_MAX_REMEMBERED = 1 << 18  # tokens of earlier replies
 _BUCKETS = 1 << 20
 _TRUST_IN_EARLIER = 0.6
 
@@ -30,7 +30,7 @@ class _Chains:
 
     def __init__(self) -> None:
         self._newest = np.zeros(_BUCKETS, np.int64)
-        self._older = {size: np.zeros(_MOST_REMEMBERED, np.int64) for size in _SIZES}  # rings
+        self._older = {size: np.zeros(_MAX_REMEMBERED, np.int64) for size in _SIZES}  # rings
 
     def add(self, tokens: Sequence[int], first_place: int, salt: str | None) -> None:
         text = np.array(tokens, np.uint64)
@@ -40,8 +40,8 @@ class _Chains:
             buckets, places = buckets[order], order + (first_place + size)
             before, repeats = self._newest[buckets], buckets[1:] == buckets[:-1]
             before[1:][repeats] = places[:-1][repeats]
-            older[np.arange(first_place, first_place + size) % _MOST_REMEMBERED] = 0
-            older[places % _MOST_REMEMBERED] = before
+            older[np.arange(first_place, first_place + size) % _MAX_REMEMBERED] = 0
+            older[places % _MAX_REMEMBERED] = before
             np.maximum.at(self._newest, buckets, places)
 
     def places(self, ngram: tuple[int, ...], salt: str | None, oldest: int) -> Iterator[int]:
@@ -49,7 +49,7 @@ class _Chains:
         place = self._newest.item((fingerprint(ngram) + hash(salt)) % _BUCKETS)
         while place >= oldest:
             yield place
-            place = self._older[len(ngram)].item(place % _MOST_REMEMBERED)
+            place = self._older[len(ngram)].item(place % _MAX_REMEMBERED)
 
 
 def _find(places: Callable[[tuple[int, ...]], Iterator[int]], tokens: list[int]) -> dict[int, None]:
@@ -57,9 +57,9 @@ def _find(places: Callable[[tuple[int, ...]], Iterator[int]], tokens: list[int])
     found: dict[int, None] = {}
     for size in _SIZES:
         if size <= len(tokens):
-            for place in islice(places(tuple(tokens[-size:])), _MOST_MATCHES):
+            for place in islice(places(tuple(tokens[-size:])), _MAX_MATCHES):
                 found[place] = None
-                if len(found) == _MOST_MATCHES:
+                if len(found) == _MAX_MATCHES:
                     return found
     return found
 
@@ -74,31 +74,31 @@ class _Earlier:
 class _Memory:
     """Finished replies. The oldest leave first, and each is seen only under its own salt."""
 
-    def __init__(self, most_replies: int) -> None:
-        self._most_replies = most_replies
+    def __init__(self, max_replies: int) -> None:
+        self._max_replies = max_replies
         self._replies: deque[_Earlier] = deque()
-        self._reply_at = np.full(_MOST_REMEMBERED, None)
+        self._reply_at = np.full(_MAX_REMEMBERED, None)
         self._chains = _Chains()
         self._end = 1
 
     def add(self, tokens: Sequence[int], salt: str | None) -> None:
-        reply = _Earlier(self._end, salt, array("i", tokens[: _MOST_REMEMBERED // 4]))
-        self._chains.add(reply.tokens, self._end, salt)
-        self._end += len(reply.tokens)
-        self._reply_at[np.arange(reply.first_place, self._end) % _MOST_REMEMBERED] = reply
-        self._replies.append(reply)
+        seq = _Earlier(self._end, salt, array("i", tokens[: _MAX_REMEMBERED // 4]))
+        self._chains.add(seq.tokens, self._end, salt)
+        self._end += len(seq.tokens)
+        self._reply_at[np.arange(seq.first_place, self._end) % _MAX_REMEMBERED] = seq
+        self._replies.append(seq)
         while (
-            len(self._replies) > self._most_replies
-            or self._replies[0].first_place < self._end - _MOST_REMEMBERED
+            len(self._replies) > self._max_replies
+            or self._replies[0].first_place < self._end - _MAX_REMEMBERED
         ):
             self._replies.popleft()
 
     def matches(self, tokens: list[int], salt: str | None, longest: int) -> Iterator[Match]:
         oldest = self._replies[0].first_place if self._replies else self._end
         for place in _find(lambda ngram: self._chains.places(ngram, salt, oldest), tokens):
-            reply = self._reply_at[place % _MOST_REMEMBERED]
-            if reply is not None and reply.salt == salt:
-                text, at = reply.tokens, place - reply.first_place
+            seq = self._reply_at[place % _MAX_REMEMBERED]
+            if seq is not None and seq.salt == salt:
+                text, at = seq.tokens, place - seq.first_place
                 length = match_length(text, at, tokens, longest)
                 yield Match(text, at, len(text), length, _TRUST_IN_EARLIER)
 
@@ -121,7 +121,7 @@ class _Floored(NamedTuple):
         return _Floored(following, self.least * sum(votes.values()) / votes[token])
 
 
-class SuffixDrafter(Drafter):
+class SuffixProposer(Proposer):
     name = "suffix"
     ngram_sizes = _SIZES
 
@@ -129,27 +129,27 @@ class SuffixDrafter(Drafter):
         self._depth = config.suffix_decoding_max_tree_depth
         self._factor = config.suffix_decoding_max_spec_factor
         self._least_share = config.suffix_decoding_min_token_prob
-        most_replies = config.suffix_decoding_max_cached_requests
-        self._memory = _Memory(most_replies) if most_replies else None
+        max_replies = config.suffix_decoding_max_cached_requests
+        self._memory = _Memory(max_replies) if max_replies else None
 
-    def cursor(self, reply: Reply) -> Matches | _Floored | None:
-        tokens, longest = reply.tokens, min(self._depth, 24)
+    def cursor(self, seq: SequenceView) -> Matches | _Floored | None:
+        tokens, longest = seq.tokens, min(self._depth, 24)
         found = [
             Match(tokens, place, len(tokens), match_length(tokens, place, tokens, longest), 1)
-            for place in _find(reply.ngrams.places, tokens)
+            for place in _find(seq.ngrams.places, tokens)
         ]
         if self._memory:
-            found += self._memory.matches(tokens, reply.params.cache_salt, longest)
+            found += self._memory.matches(tokens, seq.params.cache_salt, longest)
         matches = Matches([self._limited(match) for match in found if match.length])
         if not matches.matches:
             return None
         return _Floored(matches, self._least_share) if self._least_share else matches
 
-    def forget(self, reply: Reply) -> None:
-        if self._memory and len(reply.tokens) > reply.prompt_length:
+    def forget(self, seq: SequenceView) -> None:
+        if self._memory and len(seq.tokens) > seq.prompt_length:
             # With the prompt's last tokens, so that a reply's opening can be matched too.
-            start = max(reply.prompt_length - _SIZES[0], 0)
-            self._memory.add(reply.tokens[start:], reply.params.cache_salt)
+            start = max(seq.prompt_length - _SIZES[0], 0)
+            self._memory.add(seq.tokens[start:], seq.params.cache_salt)
 
     def _limited(self, match: Match) -> Match:
         reach = self._depth

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.drafter import Cursor, DrafterError, Guess, Path, Reply
+from forerun.speculation.proposer import Cursor, Guess, Path, ProposerError, SequenceView
 
 
 class Node:
-    __slots__ = ("chance", "children", "cursors", "guesses", "path", "rate")
+    __slots__ = ("children", "cursors", "guesses", "path", "probability", "rate")
 
     def __init__(self, path: Path, cursors: dict[str, Cursor]) -> None:
         self.path = path
         self.rate = 1.0  # the chance of being kept if its parent is
-        self.chance = 1.0  # of being kept
+        self.probability = 1.0  # of being kept
         self.cursors = cursors  # its parent's, until it is opened
         self.guesses: dict[str, Sequence[Guess]] = {}  # each drafter's, for its children
         self.children: dict[int, Node] | None = None  # until it is opened
@@ -23,25 +23,25 @@ class Tree:
     """Drafters that guess the same token share its node."""
 
     def __init__(
-        self, reply: Reply, cursors: dict[str, Cursor], acceptance: Acceptance, most_nodes: int
+        self, seq: SequenceView, cursors: dict[str, Cursor], acceptance: Acceptance, max_nodes: int
     ) -> None:
-        self.reply = reply
+        self.seq = seq
         self.root = Node((), cursors)
-        self.most_nodes = most_nodes
+        self.max_nodes = max_nodes
         # A pass gives one token more than it keeps drafts.
-        self.most_depth = min(most_nodes, reply.length_limit - len(reply.tokens) - 1)
+        self.max_depth = min(max_nodes, seq.length_limit - len(seq.tokens) - 1)
         self.nodes = {self.root.path: self.root}
         self._acceptance = acceptance
 
     def open(self, node: Node) -> Iterable[Node]:
         """The node's children, with their chances."""
         if node.children is None:
-            if len(node.path) >= self.most_depth:
+            if len(node.path) >= self.max_depth:
                 return ()
             self._look_up(node)
             node.children = self._rated_children(node)
         for child in node.children.values():
-            child.chance = node.chance * child.rate
+            child.probability = node.probability * child.rate
         return node.children.values()
 
     def add(self, node: Node, drafter: str, guesses: Sequence[Guess]) -> None:
@@ -53,12 +53,12 @@ class Tree:
     def draft(self, chosen: Iterable[Node]) -> Draft:
         """Depth first and best first, so that the likeliest path needs no moving in the cache."""
         wanted = set(chosen)
-        rows = [(self.reply.tokens[-1], -1, "")]
+        rows = [(self.seq.tokens[-1], -1, "")]
 
         def descend(node: Node, row: int) -> None:
             children = [child for child in (node.children or {}).values() if child in wanted]
             for child in sorted(children, key=lambda child: -child.rate):
-                rows.append((child.path[-1], row, _most_confident(node, child.path[-1])))
+                rows.append((child.path[-1], row, _max_confident(node, child.path[-1])))
                 descend(child, len(rows) - 1)
 
         descend(self.root, 0)
@@ -74,7 +74,7 @@ class Tree:
             self._acceptance.record(node.guesses, token)
 
     def _look_up(self, node: Node) -> None:
-        grammar, tokens, path = self.reply.grammar, self.reply.tokens, node.path
+        grammar, tokens, path = self.seq.grammar, self.seq.tokens, node.path
         parents, node.cursors = node.cursors, {}
         for name, parent in parents.items():
             try:
@@ -82,14 +82,14 @@ class Tree:
                     continue
                 node.cursors[name], own = cursor, cursor.guesses()
                 for token, _ in own:  # not every device checks the rows that it embeds
-                    if not 0 <= token < self.reply.vocab_size:
+                    if not 0 <= token < self.seq.vocab_size:
                         raise IndexError(f"there is no token {token}")
                 if grammar:
                     own = [guess for guess in own if grammar.allows(tokens, path, guess[0])]
                 if own:
                     node.guesses[name] = own
             except Exception as error:
-                raise DrafterError(name) from error
+                raise ProposerError(name) from error
 
     def _rated_children(self, node: Node) -> dict[int, Node]:
         children = {}
@@ -102,7 +102,7 @@ class Tree:
         return children
 
 
-def _most_confident(node: Node, token: int) -> str:
+def _max_confident(node: Node, token: int) -> str:
     votes = (
         (own, name) for name, guesses in node.guesses.items() for at, own in guesses if at == token
     )

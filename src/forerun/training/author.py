@@ -7,10 +7,10 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from forerun.config import SamplingParams
-from forerun.engine.request import Intake
+from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
 from forerun.training import openings
-from forerun.training.recording import MOST_TOKENS
+from forerun.training.recording import MAX_TOKENS
 from forerun.training.replies import Conversation, Turn
 
 GREEDY = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=96)
@@ -26,11 +26,11 @@ _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
 class Author:
-    def __init__(self, intake: Intake, seed: str) -> None:
-        self._tokenizer = tokenizer = intake.tokenizer
+    def __init__(self, processor: InputProcessor, seed: str) -> None:
+        self._tokenizer = tokenizer = processor.tokenizer
         self._chooser = random.Random(seed)
-        room = min(MOST_TOKENS, intake.max_len)
-        self._most_prompt = room - min(_REPLY_TOKENS, room // 2)
+        room = min(MAX_TOKENS, processor.max_len)
+        self._max_prompt = room - min(_REPLY_TOKENS, room // 2)
         self._start = tokenizer.encode("", True)
         try:
             chat = tokenizer.render_chat([{"role": "user", "content": _MARK}])
@@ -111,7 +111,7 @@ class Author:
 
     def _shortened(self, prompt: Sequence[int]) -> list[int]:
         """A long prompt loses its middle, since a head sees only recent tokens anyway."""
-        most = self._most_prompt
+        most = self._max_prompt
         return (
             list(prompt)
             if len(prompt) <= most

@@ -14,7 +14,7 @@ from forerun.training import shards
 from forerun.training.author import GREEDY, Author
 from forerun.training.clock import Clock
 from forerun.training.folder import Folder, TrainingError
-from forerun.training.recording import MOST_ROWS, RecordingRunner
+from forerun.training.recording import MAX_ROWS, RecordingRunner
 from forerun.training.replies import Conversation, Sample, converse
 
 HELD_OUT = 48  # prompts
@@ -30,9 +30,9 @@ class Gatherer:
             config,
             speculative_config=SpeculativeConfig(method="naive"),  # a full batch gains nothing
             max_num_seqs=_AT_ONCE,
-            max_num_batched_tokens=MOST_ROWS,
+            max_num_batched_tokens=MAX_ROWS,
         )
-        self._engine, self._intake = load_engine(own, runner_type=RecordingRunner)
+        self._engine, self._processor = load_engine(own, runner_type=RecordingRunner)
         self._folder, self._clock = folder, clock
         self.answering_seconds = 0.0  # that the held-out replies took
 
@@ -41,7 +41,7 @@ class Gatherer:
         tokenized: list[Sequence[int]] = []
         for place, prompt in prompts.items():
             try:
-                tokenized.append(array("i", self._intake.prepare(prompt, GREEDY).prompt_ids))
+                tokenized.append(array("i", self._processor.prepare(prompt, GREEDY).prompt_ids))
             except PromptError as error:
                 raise PromptError(f"{place}: {error}") from None
         return tokenized
@@ -52,7 +52,7 @@ class Gatherer:
         A reply's opening is far easier to guess than the rest, so a few whole replies are a fairer
         test than many that were cut short.
         """
-        author, clock = Author(self._intake, "held out"), self._clock
+        author, clock = Author(self._processor, "held out"), self._clock
         end, done, count = clock.spent + seconds, 0, _FIRST_WAVE
         prompts = random.Random(0).sample(prompts, len(prompts))  # a file may be sorted by kind
         replies: list[Sample] = []
@@ -76,13 +76,13 @@ class Gatherer:
         self,
         prompts: Sequence[Sequence[int]],
         end: float,
-        most_bytes: float,
+        max_bytes: float,
         note: Callable[[str], None],
     ) -> None:
-        """Adds shards until the job has spent `end` seconds, or they take `most_bytes`."""
+        """Adds shards until the job has spent `end` seconds, or they take `max_bytes`."""
         stored = shards.find(self._folder)
         count, size = len(stored), sum(it.bytes for it in stored)
-        tokens, author = sum(len(it.tokens) for it in stored), Author(self._intake, str(count))
+        tokens, author = sum(len(it.tokens) for it in stored), Author(self._processor, str(count))
         waiting: list[Sample] = []
         waiting_bytes, saved = 0, self._clock.spent
 
@@ -92,7 +92,7 @@ class Gatherer:
         samples = self._converse(self._conversations(author, prompts, count), stop)
         for sample in itertools.chain(samples, [None]):
             if sample:
-                if size + waiting_bytes + sample.states.nbytes > most_bytes:
+                if size + waiting_bytes + sample.states.nbytes > max_bytes:
                     if not size + waiting_bytes:
                         raise TrainingError("not one reply fits; raise --max-data-gb")
                     end = 0
@@ -124,4 +124,4 @@ class Gatherer:
     def _converse(
         self, conversations: Iterator[Conversation], stop: Callable[[], bool]
     ) -> Iterator[Sample]:
-        return converse(self._engine, self._intake, conversations, stop)
+        return converse(self._engine, self._processor, conversations, stop)

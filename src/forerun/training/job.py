@@ -29,7 +29,7 @@ Prompts = Mapping[str, Any]  # by where each came from
 _HELD_OUT_SHARE, _FINISHED_SHARE = 0.08, 0.2  # at most; the second if only a verdict is left
 _DATA_END = 0.5
 _PROGRESS_SHARE = 0.03  # of the training, for measuring it
-_TIMING_SHARE, _MOST_TIMING_SECONDS = 0.05, 30.0
+_TIMING_SHARE, _MAX_TIMING_SECONDS = 0.05, 30.0
 _CHAIN_COST = 2.0  # a reply's time with the verdict's fixed chains, over its time in a plain batch
 
 
@@ -45,10 +45,10 @@ class Job:
         self, config: EngineConfig, folder: Folder, clock: Clock, note: Callable[[str], None]
     ) -> None:
         self._config, self._folder, self._clock, self._note = config, folder, clock, note
-        timing = min(_TIMING_SHARE * clock.total, _MOST_TIMING_SECONDS)
+        timing = min(_TIMING_SHARE * clock.total, _MAX_TIMING_SECONDS)
         self._closing_seconds = timing + verdict.EXIT_SECONDS
 
-    def run(self, prompts: Prompts, held_out: Prompts, most_bytes: float) -> Report:
+    def run(self, prompts: Prompts, held_out: Prompts, max_bytes: float) -> Report:
         folder = self._folder
         backend = open_backend(self._config.device, self._config.threads)
         device = backend.device if isinstance(backend, DeviceMemory) else torch.device("cpu")
@@ -60,7 +60,7 @@ class Job:
             "minutes": self._clock.total / 60,
         }
         with folder.locked():
-            replies = self._gather(config, prompts, held_out, most_bytes)
+            replies = self._gather(config, prompts, held_out, max_bytes)
             if not folder.is_finished:
                 self._train(Network(target, config, device), replies)
             self._note("measuring the head in the engine")
@@ -73,7 +73,7 @@ class Job:
             return Report(figures, engine, len(replies), tokens)
 
     def _gather(
-        self, config: dict[str, Any], prompts: Prompts, held_out: Prompts, most_bytes: float
+        self, config: dict[str, Any], prompts: Prompts, held_out: Prompts, max_bytes: float
     ) -> list[Sample]:
         """The held-out replies. Each run makes them anew, and learns what the verdict will take."""
         folder, clock = self._folder, self._clock
@@ -98,7 +98,7 @@ class Job:
         elif not folder.checkpoint.exists():
             self._note("making data")
             end = _DATA_END * (clock.total - self._closing_seconds + loading)
-            gatherer.record(tokenized, end, most_bytes, self._note)
+            gatherer.record(tokenized, end, max_bytes, self._note)
         return replies
 
     def _train(self, network: Network, replies: list[Sample]) -> None:

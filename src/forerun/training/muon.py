@@ -17,9 +17,9 @@ _UPDATE_SIZE = 0.2  # like Adam's (Liu et al., arXiv 2502.16982)
 class Muon:
     """A vector's update is only scaled to that size."""
 
-    def __init__(self, weights: Mapping[str, Tensor], narrow: torch.dtype) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], compute_dtype: torch.dtype) -> None:
         self.momenta = {name: torch.zeros_like(it) for name, it in weights.items()}
-        self._weights, self._narrow = weights, narrow
+        self._weights, self._compute_dtype = weights, compute_dtype
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
@@ -29,7 +29,7 @@ class Muon:
             update, weight.grad = weight.grad.lerp_(momentum, _MOMENTUM), None
             update /= update.norm().clamp(min=1e-12)
             if weight.ndim > 1:
-                update = _orthogonal(update.to(self._narrow))
+                update = _orthogonal(update.to(self._compute_dtype))
                 weight.mul_(1 - rate * _DECAY)
             weight.sub_(update, alpha=rate * _UPDATE_SIZE * max(weight.shape) ** 0.5)
 

@@ -43,24 +43,26 @@ class Network:
         )
         self._centre = output[: config["draft_vocab_size"]].float().mean(0).to(device)
         self._chooser = torch.Generator().manual_seed(0)
-        self.narrow = _fastest_type(device)
+        self.compute_dtype = _fastest_type(device)
         self.weights = {
             name: weight.to(device).requires_grad_()
             for name, weight in _first_weights(config).items()
         }
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, self.narrow == torch.bfloat16)
+        return torch.autocast(
+            self.device.type, torch.bfloat16, self.compute_dtype == torch.bfloat16
+        )
 
     def scorer(self, ids: Tensor | slice) -> Tensor:
         """The matrix from states to those ids' logits. No softmax notices that it is centred, and
         bf16 then keeps more of the differences."""
-        return ((self.output[ids] - self._centre) * self._gains).to(self.narrow)
+        return ((self.output[ids] - self._centre) * self._gains).to(self.compute_dtype)
 
     def likeliest(self, states: Tensor) -> Tensor:
         slabs = (states * self._gains).split(_ROW_MULTIPLE)
-        table = self.output.to(self.narrow)
-        return torch.cat([product(it.to(self.narrow), table).argmax(1) for it in slabs])
+        table = self.output.to(self.compute_dtype)
+        return torch.cat([product(it.to(self.compute_dtype), table).argmax(1) for it in slabs])
 
     def exported(self) -> dict[str, Tensor]:
         """As the engine reads them."""

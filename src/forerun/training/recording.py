@@ -10,8 +10,8 @@ from forerun.batch import Slot, SlotTable
 from forerun.models.runner import Runner
 from forerun.pages import PageTable, pages_for
 
-MOST_ROWS = 512  # in one pass
-MOST_TOKENS = 640  # in one recorded sequence
+MAX_ROWS = 512  # in one pass
+MAX_TOKENS = 640  # in one recorded sequence
 
 
 class RecordingRunner(Runner):
@@ -25,7 +25,7 @@ class RecordingRunner(Runner):
         self.kv.state_groups.append(self)
         self.width = self.model.hidden
         table, ones = (
-            self.backend.states(MOST_ROWS, self.width),
+            self.backend.states(MAX_ROWS, self.width),
             np.ones((1, self.width), np.float32),
         )
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from forerun.config import SamplingParams
 from forerun.engine.engine import Engine
-from forerun.engine.request import Intake
-from forerun.training.recording import MOST_TOKENS, RecordingRunner
+from forerun.engine.request import InputProcessor
+from forerun.training.recording import MAX_TOKENS, RecordingRunner
 
 
 class Sample(NamedTuple):
@@ -35,8 +35,8 @@ class _Running:
     def __init__(self, conversation: Conversation, width: int) -> None:
         self.conversation = conversation
         self.salt = uuid.uuid4().hex  # its turns share pages with each other alone
-        self.states = np.empty((MOST_TOKENS, width), np.float16)
-        self.turn, self.written = next(conversation), MOST_TOKENS
+        self.states = np.empty((MAX_TOKENS, width), np.float16)
+        self.turn, self.written = next(conversation), MAX_TOKENS
         self.generated: list[int] = []
 
     def sample(self) -> Sample:
@@ -48,7 +48,10 @@ class _Running:
 
 
 def converse(
-    engine: Engine, intake: Intake, conversations: Iterator[Conversation], stop: Callable[[], bool]
+    engine: Engine,
+    processor: InputProcessor,
+    conversations: Iterator[Conversation],
+    stop: Callable[[], bool],
 ) -> Iterator[Sample]:
     """Once `stop` is true, the conversations that are under way are given as far as they got."""
     runner, ids = engine.runner, itertools.count()
@@ -57,7 +60,7 @@ def converse(
 
     def begin(id: int, one: _Running) -> None:
         params = dataclasses.replace(one.turn.params, cache_salt=one.salt)
-        engine.add(id, intake.prepare({"prompt_token_ids": list(one.turn.prompt)}, params))
+        engine.add(id, processor.prepare({"prompt_token_ids": list(one.turn.prompt)}, params))
         running[id], runner.states[one.salt] = one, one.states
 
     try:

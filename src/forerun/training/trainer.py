@@ -22,7 +22,7 @@ _STATE_WEIGHT = 22.0  # beside the cross-entropy
 _RATE = 0.19  # over the square root of the width
 _WARM_UP_STEPS = 10
 _FALLING_SHARE = 0.7  # of the time, in which the rate goes to zero
-_LEAST_ROWS, _MOST_ROWS, _ROWS_PER_MINUTE = 1024, 8192, 128  # a longer job can afford calmer steps
+_MIN_ROWS, _MAX_ROWS, _ROWS_PER_MINUTE = 1024, 8192, 128  # a longer job can afford calmer steps
 _TRAINED_IDS = 2048  # with those that a batch holds
 _SLAB = 256
 _SAVE_SECONDS = 60
@@ -43,7 +43,7 @@ class Trainer:
     def __init__(self, network: Network, shards: Sequence[Shard], folder: Folder) -> None:
         self.steps = self.rows = 0
         self._network, self._shards, self._folder = network, shards, folder
-        self._optimizer = Muon(network.weights, network.narrow)
+        self._optimizer = Muon(network.weights, network.compute_dtype)
         uses = sum(np.bincount(it.tokens, minlength=len(network.output)) for it in shards)
         order = torch.tensor(np.argsort(-uses, kind="stable"))
         self._common = order[: network.config["draft_vocab_size"]].clone()
@@ -58,7 +58,7 @@ class Trainer:
         """Trains until the job has spent `end` seconds. The rate follows the clock, so it has
         fallen by then on any machine."""
         start = max(it.spent for it in self._shards)
-        rows = min(max(round((end - start) / 60 * _ROWS_PER_MINUTE), _LEAST_ROWS), _MOST_ROWS)
+        rows = min(max(round((end - start) / 60 * _ROWS_PER_MINUTE), _MIN_ROWS), _MAX_ROWS)
         peak, due = _RATE / self._network.output.shape[1] ** 0.5, clock.spent + _SAVE_SECONDS
         for samples in shuffled(self._shards, rows, self.steps):
             if (now := clock.spent) >= end:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.bench.duel import Duel
+from forerun.bench.ab import ABBenchmark
 from forerun.bench.report import summarize
 from forerun.config import EngineConfig, SpeculativeConfig
 from forerun.driver import Driver
@@ -14,12 +14,12 @@ from forerun.outputs import DraftCounts
 from forerun.speculation.loading import load_speculator
 from forerun.training.author import GREEDY
 from forerun.training.clock import Clock
-from forerun.training.recording import MOST_TOKENS
+from forerun.training.recording import MAX_TOKENS
 from forerun.training.replies import Sample
 
 DEPTH = 3
 _AT_ONCE = 8
-_LEAST_TOKENS = 8
+_MIN_TOKENS = 8
 EXIT_SECONDS = 3  # for Python to start before the clock does, and to unload torch
 
 
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 def load(config: EngineConfig, head: Path) -> Driver:
     chains = SpeculativeConfig(model=str(head), adaptive=False, num_speculative_tokens=DEPTH)
-    rows = _AT_ONCE * MOST_TOKENS  # so that no prompt crowds out a chain
+    rows = _AT_ONCE * MAX_TOKENS  # so that no prompt crowds out a chain
     room = dataclasses.replace(config, max_num_seqs=_AT_ONCE, max_num_batched_tokens=rows)
     return Driver(dataclasses.replace(room, speculative_config=chains))
 
@@ -55,12 +55,16 @@ def measure(
     # As `--draft` runs it. New drafters know nothing of the replies above.
     usual = dataclasses.replace(config, speculative_config=SpeculativeConfig(model=str(head)))
     driver.engine.speculator = load_speculator(None, driver.engine.runner, usual, None)
-    duel, rounds, most = Duel(driver.engine, driver.intake.tokenizer), [], _LEAST_TOKENS
+    benchmark, rounds, most = (
+        ABBenchmark(driver.engine, driver.processor.tokenizer),
+        [],
+        _MIN_TOKENS,
+    )
     for sample in held_out:
         start = clock.spent
-        rounds.append(("", one := duel.run([request(sample, most)])))
+        rounds.append(("", one := benchmark.run([request(sample, most)])))
         rate = one.results[0].metrics.generated_tokens / (clock.spent - start)
-        if (most := int(rate * (clock.left - EXIT_SECONDS) / 2)) < _LEAST_TOKENS:
+        if (most := int(rate * (clock.left - EXIT_SECONDS) / 2)) < _MIN_TOKENS:
             break
     total = summarize(rounds)["total"]
     return Verdict(by_depth, total["speedup"], total["plain"]["tokens"])

@@ -18,7 +18,7 @@ from forerun.backends.cuda.packing import (
     CACHED,
     FED,
     HELD,
-    MOST_DEPTH,
+    MAX_DEPTH,
     PAGE_TOKENS,
     PAGES,
     PREFILL,
@@ -178,7 +178,7 @@ def _attend(
         for block in range(first_block, tl.cdiv(end, _KEYS), LANES):
             positions = block * _KEYS + tl.arange(0, _KEYS)
             used, depths = (positions >= start) & (positions < end), positions - draft_start
-            columns = tl.load(ancestors + first * MOST_DEPTH + depths, used & (depths >= 0), 0)
+            columns = tl.load(ancestors + first * MAX_DEPTH + depths, used & (depths >= 0), 0)
             places = tl.where(depths >= 0, draft_start + columns, positions)
             page = tl.load(pages + places // PAGE_TOKENS, used, 0).to(tl.int64)
             entries = page * PAGE_TOKENS + places % PAGE_TOKENS

@@ -19,7 +19,7 @@ _TABLE_WORDS = 1 << 20  # to start with: 64 slots of half a million tokens
 class CudaBackend(DeviceMemory):
     def __init__(self, device: str | Gpu) -> None:
         self.gpu = gpu = open_gpu(device) if isinstance(device, str) else device
-        lacks_bf16 = gpu.narrow != torch.bfloat16
+        lacks_bf16 = gpu.compute_dtype != torch.bfloat16
         super().__init__(
             gpu.device, {**OWN_TYPES, "bf16": torch.float32} if lacks_bf16 else OWN_TYPES
         )

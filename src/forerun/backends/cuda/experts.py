@@ -9,7 +9,7 @@ import triton.language as tl
 from forerun.backends.contract import Routing
 from forerun.backends.cuda.buffers import Rows, Value
 from forerun.backends.cuda.gpu import Launch, launch
-from forerun.backends.cuda.products import ExpertTiles
+from forerun.backends.cuda.matmul import ExpertTiles
 
 _LOWEST = tl.constexpr(-3e38)  # above an expert that is closed or already taken
 _SPAN = tl.constexpr(1024)
@@ -22,7 +22,7 @@ class Picks(NamedTuple):
     weights: torch.Tensor
 
 
-def most_tiles(picks: int, experts: int, tile_rows: int) -> int:
+def max_tiles(picks: int, experts: int, tile_rows: int) -> int:
     return min(picks, experts + picks // tile_rows)
 
 
@@ -96,11 +96,11 @@ def _route(
     experts = tl.where(real, groups[:, None] * SIZE + members, -1)
     own = tl.load(scores + row * GROUPS * SIZE + experts, real, -float("inf")).to(tl.float32)
     if SIGMOID:
-        chances = 1 / (1 + tl.exp(-own))
+        probabilities = 1 / (1 + tl.exp(-own))
     else:
-        chances = tl.exp(own - tl.max(own))
-        chances = chances / tl.sum(chances)
-    ranks = chances + tl.load(bias + experts, real, 0)
+        probabilities = tl.exp(own - tl.max(own))
+        probabilities = probabilities / tl.sum(probabilities)
+    ranks = probabilities + tl.load(bias + experts, real, 0)
     ranks = tl.where(real, tl.where(ranks > _LOWEST, ranks, _LOWEST), -float("inf"))  # NaN too
 
     if CHOSEN_GROUPS < GROUPS:
@@ -118,9 +118,11 @@ def _route(
         is_next = experts == _first_best(ranks, experts)
         order, ranks = tl.where(is_next, rank, order), tl.where(is_next, -float("inf"), ranks)
     if NORMALIZE:
-        chances = chances / tl.maximum(tl.sum(tl.where(order >= 0, chances, 0)), 1e-12)
+        probabilities = probabilities / tl.maximum(
+            tl.sum(tl.where(order >= 0, probabilities, 0)), 1e-12
+        )
     tl.store(picked + row * CHOSEN + order, experts, order >= 0)
-    tl.store(weights + row * CHOSEN + order, chances * scale, order >= 0)
+    tl.store(weights + row * CHOSEN + order, probabilities * scale, order >= 0)
 
 
 @triton.jit

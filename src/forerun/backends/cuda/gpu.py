@@ -12,7 +12,7 @@ import triton
 from forerun.backends.torch import devices
 from forerun.errors import DeviceError
 
-_LEAST_CAPABILITY = (8, 0)  # the first with bf16
+_MIN_CAPABILITY = (8, 0)  # the first with bf16
 
 
 class Launch(NamedTuple):
@@ -36,7 +36,7 @@ class Gpu:
     name: str
     processors: int
     shared_bytes: int  # that one program may use
-    narrow: torch.dtype  # that quantized weights are multiplied in
+    compute_dtype: torch.dtype  # that quantized weights are multiplied in
 
     @property
     def is_real(self) -> bool:
@@ -97,7 +97,7 @@ def open_gpu(name: str) -> Gpu:
         return Gpu(torch.device("cpu"), "triton-interpreter", 2, 1 << 17, torch.float16)
     device = devices.open_device(name)
     found = torch.cuda.get_device_properties(device)
-    if torch.version.hip or (found.major, found.minor) < _LEAST_CAPABILITY:
+    if torch.version.hip or (found.major, found.minor) < _MIN_CAPABILITY:
         raise DeviceError(
             f"cuda needs an NVIDIA GPU of compute capability 8.0 or later, not {found.name}; "
             f"use torch:{name}"

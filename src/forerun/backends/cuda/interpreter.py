@@ -19,5 +19,5 @@ def prepare() -> None:
 
 
 def _dot(builder: Any, left: Any, right: Any, sums: Any, *precision: Any) -> Any:
-    products = left.data.astype(np.float64) @ right.data.astype(np.float64)
-    return interpreter.TensorHandle(products.astype(np.float32) + sums.data, sums.dtype.scalar)
+    matmul = left.data.astype(np.float64) @ right.data.astype(np.float64)
+    return interpreter.TensorHandle(matmul.astype(np.float32) + sums.data, sums.dtype.scalar)

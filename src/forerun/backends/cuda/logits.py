@@ -63,7 +63,7 @@ class CudaLogits:
             with self._gpu.current():
                 [found] = _copy_back([self._contenders(draws, _RIVALS)])
             keys = list(found)
-        return [_chances(own, draw)[:count] for own, draw in zip(keys, draws, strict=True)]
+        return [_probabilities(own, draw)[:count] for own, draw in zip(keys, draws, strict=True)]
 
     def spread(self, ids: NDArray[np.int64], size: int) -> "CudaLogits":
         values = self._values.new_full((len(self._values), size + 1), -math.inf)
@@ -134,7 +134,7 @@ def _is_plain(draw: Draw) -> bool:
     return draw.adjustments is None and not draw.filters.temperature
 
 
-def _chances(keys: NDArray[np.int64], draw: Draw) -> list[tuple[int, float]]:
+def _probabilities(keys: NDArray[np.int64], draw: Draw) -> list[tuple[int, float]]:
     """Two models differ in their logits, so gaps are compared on that scale at any temperature."""
     scored, temperature = kernels.read_keys(keys), draw.filters.temperature
     gaps = [(token, (score - scored[0][1]) * (temperature or 1)) for token, score in scored]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.contract import Routing
-from forerun.backends.cuda import attention, experts, products, rowwise
+from forerun.backends.cuda import attention, experts, matmul, rowwise
 from forerun.backends.cuda.attention import Jobs
 from forerun.backends.cuda.buffers import Buffers, Rows, Value
 from forerun.backends.cuda.gpu import Gpu, Launch
@@ -25,7 +25,9 @@ class Workspace(NamedTuple):
 
     gpu: Gpu
     tilings: Tilings
-    narrow: torch.dtype  # of what a product reads. The residual stream and logits stay in float32
+    compute_dtype: (
+        torch.dtype
+    )  # of what a product reads. The residual stream and logits stay in float32
     packed: Packed
     sliding: Packed
     buffers: Buffers
@@ -61,23 +63,27 @@ class Planner:
 
     def embed(self, table: DeviceMatrix) -> Value:
         out = self._new(self._tokens, table.inputs)
-        self.launches.append(products.embedding(self._space.packed.ids, table, out))
+        self.launches.append(matmul.embedding(self._space.packed.ids, table, out))
         return out
 
     def rms_norm(self, x: Operand, weight: Tensor, epsilon: float) -> Value:
-        return self._norm(self.plain(x), weight[None], epsilon, self._space.narrow)
+        return self._norm(self.plain(x), weight[None], epsilon, self._space.compute_dtype)
 
     def norm_heads(self, x: Operand, weights: Tensor, epsilon: float) -> Value:
         return self._norm(self.plain(x), weights, epsilon, torch.float32)
 
     def linear(self, x: Operand, matrix: DeviceMatrix, residual: Operand | None = None) -> Value:
-        x, narrow, widened = self.plain(x), self._space.narrow, self._space.gpu.narrow
+        x, compute_dtype, widened = (
+            self.plain(x),
+            self._space.compute_dtype,
+            self._space.gpu.compute_dtype,
+        )
         added = self.plain(residual).data if residual else None
         is_inner = matrix.gated and added is None
-        out = self._new(x.rows, matrix.outputs, narrow if is_inner else torch.float32)
+        out = self._new(x.rows, matrix.outputs, compute_dtype if is_inner else torch.float32)
         adds = None if added is None else added.dtype
         tiling = self._space.tilings.choose(x, matrix, adds, out)
-        self.launches.append(products.product(x, matrix, added, out.data, widened, tiling))
+        self.launches.append(matmul.product(x, matrix, added, out.data, widened, tiling))
         return out
 
     def rotations(self, frequencies: Tensor, scale: float) -> Value:
@@ -119,21 +125,21 @@ class Planner:
         picks = experts.Picks(
             *(take(rows.capacity, chosen, it) for it in (torch.int32, torch.float32))
         )
-        room = experts.most_tiles(rows.capacity * chosen, count, first.rows)
-        tiles = products.ExpertTiles(
+        room = experts.max_tiles(rows.capacity * chosen, count, first.rows)
+        tiles = matmul.ExpertTiles(
             take(room, 1, torch.int32),
             take(room, first.rows, torch.int32),
-            experts.most_tiles(rows.bound * chosen, count, first.rows),
+            experts.max_tiles(rows.bound * chosen, count, first.rows),
             chosen,
         )
-        inner = Value(take(rows.capacity * chosen, down.inputs, space.narrow), rows)
+        inner = Value(take(rows.capacity * chosen, down.inputs, space.compute_dtype), rows)
         results = take(rows.capacity * chosen, down.outputs, torch.float32)
         out, own_tiles = self._new(rows, down.outputs), tiles._replace(picks_per_input=1)
         self.launches += [
             experts.route(scores, routing, bias, picks),
             experts.group(picks, rows, count, tiles, space.experts_read[self._expert_layers :]),
-            products.product(x, gate_up, None, inner.data, space.gpu.narrow, first, tiles),
-            products.product(inner, down, None, results, space.gpu.narrow, second, own_tiles),
+            matmul.product(x, gate_up, None, inner.data, space.gpu.compute_dtype, first, tiles),
+            matmul.product(inner, down, None, results, space.gpu.compute_dtype, second, own_tiles),
             experts.combine(results, picks, residual, out.data),
         ]
         self._expert_layers += 1
@@ -173,7 +179,7 @@ class Planner:
 
     def geglu(self, x: Operand) -> Value:
         x = self.plain(x)
-        out = self._new(x.rows, x.width // 2, self._space.narrow)
+        out = self._new(x.rows, x.width // 2, self._space.compute_dtype)
         self.launches.append(rowwise.geglu(x.data, out))
         return out
 
@@ -194,7 +200,7 @@ class Planner:
         queries = self._new(self._tokens, width, stored.dtype)
         sizes = width, heads, heads
         partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in sizes))
-        out = self._new(self._tokens, width, space.narrow)
+        out = self._new(self._tokens, width, space.compute_dtype)
         self._store(packed, qkv, queries.data, stored)
         self.launches += [
             attention.attend(space.gpu, packed, jobs, queries, stored, scale, partial),

@@ -13,7 +13,7 @@ from forerun.backends.torch.storage import upload
 from forerun.batch import SlotTable
 
 PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
-MOST_DEPTH = tl.constexpr(128)  # the rows that a draft may have
+MAX_DEPTH = tl.constexpr(128)  # the rows that a draft may have
 # The table starts with its count of slots, the window and the first position seen. Then each slot
 # has a record, whose last three fields are offsets into the table.
 HEADER, RECORD = tl.constexpr(4), tl.constexpr(8)
@@ -38,7 +38,7 @@ class Packed(NamedTuple):
 
     @classmethod
     def with_room(cls, words: int, tokens: int, device: torch.device) -> "Packed":
-        widths = [1, 1, 2, 1, 1, 1, 1, MOST_DEPTH.value]
+        widths = [1, 1, 2, 1, 1, 1, 1, MAX_DEPTH.value]
         sizes = [words, 1, 1, *(tokens * width for width in widths)]
         return cls(*(torch.zeros(size, dtype=torch.int32, device=device) for size in sizes))
 
@@ -85,7 +85,7 @@ def pack(table: SlotTable, packed: Packed) -> Packed:
 def _flatten(table: SlotTable) -> np.ndarray:
     slots = len(table.fed)
     arrays = table.input_ids, table.draft_tokens, table.draft_parents, table.pages
-    if table.draft_tokens.shape[1] > MOST_DEPTH.value:
+    if table.draft_tokens.shape[1] > MAX_DEPTH.value:
         raise ValueError("a draft has too many nodes")
     offset, starts = HEADER.value + RECORD.value * slots, []
     for array in arrays:
@@ -142,7 +142,7 @@ def _pack(
         node = tl.load(parents + node, node > 0, 0)
     level, node = tl.where(is_draft, depth, -1), column
     while tl.max(level) >= 0:
-        tl.store(ancestors + token * MOST_DEPTH + level, node, level >= 0)
+        tl.store(ancestors + token * MAX_DEPTH + level, node, level >= 0)
         node = tl.load(parents + node, level > 0, 0)
         level -= 1
 

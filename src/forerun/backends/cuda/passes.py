@@ -13,14 +13,14 @@ from forerun.backends.cuda.gpu import Gpu
 from forerun.backends.cuda.logits import CudaLogits
 from forerun.backends.cuda.ops import Planner, Workspace
 from forerun.backends.cuda.packing import CudaBatch
-from forerun.backends.cuda.tilings import LEAST_ROWS, Tilings
+from forerun.backends.cuda.tilings import MIN_ROWS, Tilings
 from forerun.backends.tape import Tape
 from forerun.backends.torch.matrix import DeviceMatrix
 from forerun.backends.torch.storage import upload
 from forerun.batch import Batch
 
 # Inert rows are nearly free, so sizes need differ only where products want other tiles.
-BOUNDS = (LEAST_ROWS, 64, 128, 512)
+BOUNDS = (MIN_ROWS, 64, 128, 512)
 
 
 class Size(NamedTuple):
@@ -62,7 +62,7 @@ class CudaPass:
         the buffers never move."""
         with self._gpu.current():
             for tokens in reversed(BOUNDS):
-                for outputs in (min(tokens, BOUNDS[-2]), LEAST_ROWS):
+                for outputs in (min(tokens, BOUNDS[-2]), MIN_ROWS):
                     size = Size(tokens, outputs)
                     self._run(size, self._space_for(size, empty))
 
@@ -91,7 +91,7 @@ class CudaPass:
         self._space = Workspace(
             self._gpu,
             self._tilings,
-            self._narrow(),
+            self._compute_dtype(),
             batch.packed,
             batch.sliding,
             Buffers(device),
@@ -101,11 +101,11 @@ class CudaPass:
         )
         return self._space
 
-    def _narrow(self) -> torch.dtype:
+    def _compute_dtype(self) -> torch.dtype:
         """Activations are as precise as the first weights, which are the embedding's."""
         arguments = (it for step in self._tape.steps for it in step.arguments)
         first = next((it for it in arguments if isinstance(it, DeviceMatrix)), None)
-        return (first.float_type or self._gpu.narrow) if first else torch.float32
+        return (first.float_type or self._gpu.compute_dtype) if first else torch.float32
 
 
 def _bound(rows: int) -> int:

@@ -12,10 +12,10 @@ from forerun.backends.cpu.backend import CpuLogits, choose_kernels
 from forerun.backends.tape import Tape
 from forerun.backends.torch import devices
 from forerun.backends.torch.attention import TorchBatch
+from forerun.backends.torch.batch_invariance import batch_variant_operations
 from forerun.backends.torch.matrix import OWN_TYPES
 from forerun.backends.torch.memory import DeviceMemory
 from forerun.backends.torch.ops import TorchOps
-from forerun.backends.torch.steadiness import unsteady_operations
 from forerun.batch import Batch, SlotTable
 
 
@@ -27,7 +27,7 @@ class TorchBackend(DeviceMemory):
         halves = device.type != "cpu" if halves is None else halves
         super().__init__(device, OWN_TYPES if halves else dict.fromkeys(OWN_TYPES, torch.float32))
         self.isa = f"torch:{device.type}"
-        self._narrow = torch.bfloat16 if halves else torch.float32
+        self._compute_dtype = torch.bfloat16 if halves else torch.float32
         self._kernels = choose_kernels()
         self._unsteady: set[str] = set()
         if threads:
@@ -38,7 +38,10 @@ class TorchBackend(DeviceMemory):
 
     def record(self, forward: Callable[[Ops], Tensor]) -> Pass:
         tape = self._tape(forward)
-        if unsteady := unsteady_operations(tape, self.device, self._narrow) - self._unsteady:
+        if (
+            unsteady := batch_variant_operations(tape, self.device, self._compute_dtype)
+            - self._unsteady
+        ):
             self._unsteady |= unsteady
             logging.getLogger("forerun").warning(
                 "%s is not exact here: the results of %s depend on the batch or the threads, "
@@ -53,6 +56,6 @@ class TorchBackend(DeviceMemory):
     ) -> CpuLogits:
         assert isinstance(batch, TorchBatch)
         with devices.memory_errors(self.device):
-            ops = TorchOps(self.device, self._narrow, batch, rows, links)
+            ops = TorchOps(self.device, self._compute_dtype, batch, rows, links)
             values = tape.play(ops).contiguous().cpu().numpy()
         return CpuLogits(self._kernels, values, fmean(ops.experts_read or [0]))

@@ -17,13 +17,13 @@ class TorchOps:
     def __init__(
         self,
         device: torch.device,
-        narrow: torch.dtype,
+        compute_dtype: torch.dtype,
         batch: TorchBatch,
         rows: Floats | None,
         links: Links | None,
     ) -> None:
         self.experts_read: list[int] = []
-        self._device, self._narrow, self._batch = device, narrow, batch
+        self._device, self._compute_dtype, self._batch = device, compute_dtype, batch
         self._rows, self._links = rows, links
 
     def input(self, width: int) -> Tensor:
@@ -42,7 +42,7 @@ class TorchOps:
         return self.join(normed.flatten(1), rest)
 
     def linear(self, x: Tensor, matrix: DeviceMatrix, residual: Tensor | None = None) -> Tensor:
-        y = multiply(x, matrix, self._narrow)
+        y = multiply(x, matrix, self._compute_dtype)
         return y if residual is None else y + residual
 
     def rotations(self, frequencies: Tensor, scale: float) -> Tensor:
@@ -78,8 +78,8 @@ class TorchOps:
         experts = np.unique(chosen).tolist()
         for expert in experts:
             places = self._index(np.flatnonzero(chosen == expert))
-            inner = multiply(x[places // routing.chosen], gate_up, self._narrow, expert)
-            results[places] = multiply(inner, down, self._narrow, expert)
+            inner = multiply(x[places // routing.chosen], gate_up, self._compute_dtype, expert)
+            results[places] = multiply(inner, down, self._compute_dtype, expert)
         self.experts_read.append(len(experts))
         weighted = results.view(*picks.shape, down.outputs) * weights[..., None]
         return sum(weighted.unbind(1), residual)
@@ -138,16 +138,16 @@ def _attention(batch: TorchBatch, qkv: Tensor, layer: Tensor, scale: float) -> T
 def _route(scores: Tensor, routing: Routing, bias: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's experts, the best first, and their weights."""
     if routing.sigmoid:
-        chances = 1 / (1 + (-scores).exp())
+        probabilities = 1 / (1 + (-scores).exp())
     else:
-        chances = (scores - scores.amax(1, keepdim=True)).exp()
-        chances = chances / _sums(chances)
-    ranks = (chances + bias).view(len(scores), routing.groups, len(bias) // routing.groups)
+        probabilities = (scores - scores.amax(1, keepdim=True)).exp()
+        probabilities = probabilities / _sums(probabilities)
+    ranks = (probabilities + bias).view(len(scores), routing.groups, len(bias) // routing.groups)
     totals = ranks.sort(descending=True).values[..., :2].sum(-1)
     weak = totals.argsort(descending=True, stable=True).argsort() >= routing.chosen_groups
     ranks = ranks.masked_fill(weak[..., None], -torch.inf).flatten(1)
     picks = ranks.argsort(descending=True, stable=True)[:, : routing.chosen]
-    weights = chances.gather(1, picks)
+    weights = probabilities.gather(1, picks)
     if routing.normalize:
         weights = weights / _sums(weights).clamp(min=1e-12)
     return picks, weights * routing.scale

@@ -32,10 +32,10 @@ def normalize(x: torch.Tensor, weights: torch.Tensor, epsilon: float) -> torch.T
 
 
 def multiply(
-    x: torch.Tensor, matrix: DeviceMatrix, narrow: torch.dtype, expert: int = 0
+    x: torch.Tensor, matrix: DeviceMatrix, compute_dtype: torch.dtype, expert: int = 0
 ) -> torch.Tensor:
-    """Quantized weights are multiplied in the type `narrow`."""
-    x, parts = x.to(matrix.float_type or narrow), []
+    """Quantized weights are multiplied in the type `compute_dtype`."""
+    x, parts = x.to(matrix.float_type or compute_dtype), []
     first, stop = expert * matrix.rows, (expert + 1) * matrix.rows
     step = max(1, _SLAB_WEIGHTS // matrix.inputs) if matrix.bits else matrix.rows
     for start in range(first, stop, step):

@@ -11,10 +11,10 @@ from forerun.models.gguf.metadata import Metadata
 
 MAGIC = b"GGUF"
 # Several times what published models need. They bound what a corrupt count can cost.
-MOST_HEADER_BYTES = 64 << 20
-_MOST_ENTRIES = 1 << 16
-_MOST_ITEMS = 1 << 22
-_MOST_DIMENSIONS = 4
+MAX_HEADER_BYTES = 64 << 20
+_MAX_ENTRIES = 1 << 16
+_MAX_ITEMS = 1 << 22
+_MAX_DIMENSIONS = 4
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS: dict[int, np.dtype[Any]] = {
@@ -47,9 +47,9 @@ def read_header(name: str, chunks: Iterator[bytes], file_size: int) -> Header:
     if (version := cursor.integer(4)) not in (2, 3):
         kind = "big-endian GGUF" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
         raise ModelError(f"{name}: {kind} is not supported")
-    tensor_count = cursor.count("tensors", 8, _MOST_ENTRIES)
+    tensor_count = cursor.count("tensors", 8, _MAX_ENTRIES)
     values: dict[str, object] = {}
-    for _ in range(cursor.count("keys", 8, _MOST_ENTRIES)):
+    for _ in range(cursor.count("keys", 8, _MAX_ENTRIES)):
         [key] = cursor.strings(1)
         if key in values:
             raise cursor.corrupt(f"it has the key {key[:80]!r} twice")
@@ -102,8 +102,8 @@ class _Cursor:
         return corrupt(self._name, reason)
 
     def _reach(self, end: int) -> None:
-        if MOST_HEADER_BYTES < end <= self._file_size:
-            raise self.corrupt(f"its header runs past {MOST_HEADER_BYTES >> 20} MiB")
+        if MAX_HEADER_BYTES < end <= self._file_size:
+            raise self.corrupt(f"its header runs past {MAX_HEADER_BYTES >> 20} MiB")
         while len(self._data) < end:
             if end > self._file_size or (chunk := next(self._chunks, None)) is None:
                 raise self.corrupt("its header runs past the end of the file")
@@ -115,7 +115,7 @@ def _value(cursor: _Cursor) -> object:
     code = cursor.integer(4)
     if code == _ARRAY:
         code = cursor.integer(4)
-        return _items(cursor, code, cursor.count("items in one list", 8, _MOST_ITEMS))
+        return _items(cursor, code, cursor.count("items in one list", 8, _MAX_ITEMS))
     [value] = _items(cursor, code, 1)
     if isinstance(value, np.float32):
         return float(str(value))  # 0.6 as it was written, and not 0.60000002
@@ -134,6 +134,6 @@ def _tensor(cursor: _Cursor) -> Listed:
     [name] = cursor.strings(1)
     if len(name) > 128 or not name.isprintable():
         raise cursor.corrupt(f"a tensor's name is {name[:40]!r}")
-    rank = cursor.count(f"dimensions for {name}", 4, _MOST_DIMENSIONS)
+    rank = cursor.count(f"dimensions for {name}", 4, _MAX_DIMENSIONS)
     sizes = [cursor.integer(8) for _ in range(rank)]
     return Listed(name, tuple(reversed(sizes)), cursor.integer(4), cursor.integer(8))

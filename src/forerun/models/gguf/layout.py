@@ -10,7 +10,7 @@ import numpy as np
 
 from forerun.errors import ModelError
 from forerun.models.gguf.choice import parts_of
-from forerun.models.gguf.header import MOST_HEADER_BYTES, Header, Listed, corrupt, read_header
+from forerun.models.gguf.header import MAX_HEADER_BYTES, Header, Listed, corrupt, read_header
 from forerun.models.source import ModelFiles
 
 Type = gguf.GGMLQuantizationType
@@ -89,7 +89,7 @@ class Layout:
         if size is None:
             raise ModelError(f"{self.name}: the part {part} is missing")
         name = self.name if len(self._parts) == 1 else f"{self.name} ({part})"
-        with closing(self.files.chunks(part, 0, min(size, MOST_HEADER_BYTES))) as chunks:
+        with closing(self.files.chunks(part, 0, min(size, MAX_HEADER_BYTES))) as chunks:
             return read_header(name, chunks, size)
 
     def _place(self, part: str, header: Header) -> list[tuple[str, Placed]]:

@@ -23,7 +23,7 @@ _ROLES = {
 
 
 class Vocabulary:
-    def __init__(self, metadata: Metadata, most_tokens: int) -> None:
+    def __init__(self, metadata: Metadata, max_tokens: int) -> None:
         self._templates = metadata.under("tokenizer")
         self._keys = keys = metadata.under("tokenizer.ggml")
         keys.only("model", "gpt2", "llama")
@@ -31,9 +31,9 @@ class Vocabulary:
         if self._is_byte_level:
             keys.only("pre", *SPLITTINGS)
         self._tokens = keys.texts("tokens")
-        if len(self._tokens) > most_tokens:
+        if len(self._tokens) > max_tokens:
             raise keys.refusal(
-                "tokens", f"has {len(self._tokens)} entries, and the embedding {most_tokens}"
+                "tokens", f"has {len(self._tokens)} entries, and the embedding {max_tokens}"
             )
         self._types = keys.numbers("token_type", len(self._tokens))
         # Not plain text, and so matched whole in a prompt.

@@ -11,7 +11,7 @@ from forerun.models.heads.head import Head
 from forerun.models.passes import PassRunner
 from forerun.pages import PAGE_TOKENS, PageTable
 
-MOST_HEAD_ROWS = 64  # of one reply's tree
+MAX_HEAD_ROWS = 64  # of one reply's tree
 
 
 class HeadRunner(PassRunner):

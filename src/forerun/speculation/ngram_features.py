@@ -9,13 +9,13 @@ from forerun.batch import Slot, SlotTable
 from forerun.models.heads import hints
 from forerun.models.heads.head import Head
 from forerun.pages import pages_for
-from forerun.speculation.drafter import Path
+from forerun.speculation.proposer import Path
 
-_MOST_KEPT = 4096
+_MAX_KEPT = 4096
 _AT_ONCE = 128
 
 
-class Hinter:
+class NgramFeatures:
     def __init__(self, head: Head, centre: Floats, backend: Backend) -> None:
         self._centre, self._epsilon, self._backend = centre, head.target.epsilon, backend
         self._lookup = backend.record(lambda ops: ops.embed(head.output))
@@ -38,7 +38,7 @@ class Hinter:
 
     def _directions_of(self, ids: list[int]) -> Floats:
         known = self._directions
-        if len(known) > _MOST_KEPT:
+        if len(known) > _MAX_KEPT:
             known.clear()
         missing = [it for it in ids if it not in known]
         for first in range(0, len(missing), _AT_ONCE):

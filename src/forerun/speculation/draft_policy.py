@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from forerun.speculation.cost import CostCurve, Load
-from forerun.speculation.drafter import Path, Reply
+from forerun.speculation.model_proposer import MAX_PREFIX, ModelProposer
 from forerun.speculation.planner import Plan, Prices, plan_by_price
-from forerun.speculation.stepwise import MOST_TRUNK, StepwiseDrafter
+from forerun.speculation.proposer import Path, SequenceView
 from forerun.speculation.tree import Node, Tree
 
 _RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
@@ -13,7 +13,7 @@ _AUDITION_TOKENS = 16
 _HOPEFUL_AGREEMENT = 0.85
 _SECOND_GUESS = 0.3  # of the first guess's misses, which the second catches
 _USUAL_REPLY = 64  # tokens that a reply is expected to go on for, until it has run longer
-_MOST_ROWS = 48  # drafted by one pass
+_MAX_ROWS = 48  # drafted by one pass
 
 
 class Agreement:
@@ -31,13 +31,11 @@ class Agreement:
         self._weight = 3.0
 
 
-class Consultant:
-    def __init__(
-        self, model: StepwiseDrafter, most_passes: int, clock: Callable[[], float]
-    ) -> None:
+class DraftPolicy:
+    def __init__(self, model: ModelProposer, max_passes: int, clock: Callable[[], float]) -> None:
         self.model = model
         self.reading_seconds = 0.0  # in this step, catching up
-        self._most_passes = most_passes
+        self._max_passes = max_passes
         self._clock = clock
         self._costs = CostCurve()
         self._agreement = Agreement()
@@ -55,27 +53,27 @@ class Consultant:
         ready = self._catch_up(worthwhile)
         if not ready:
             return plan
-        keys = sum(len(tree.reply.tokens) for tree in ready)
+        keys = sum(len(tree.seq.tokens) for tree in ready)
         first_row = Load(1, keys, keys // len(ready))
         seconds_by_rows = self._costs.seconds(first_row) + self._costs.extra_seconds(
-            first_row, _MOST_ROWS, keys / len(ready)
+            first_row, _MAX_ROWS, keys / len(ready)
         )
         pass_prices = (seconds_by_rows * prices.pass_rate).tolist()
-        for _ in range(self._most_passes):
+        for _ in range(self._max_passes):
             wanted, load = self._choose(ready, plan, pass_prices)
             if not wanted:
                 break
             start = self._clock()
-            guesses = self.model.guess({tree.reply: paths for tree, paths in wanted.items()})
+            guesses = self.model.guess({tree.seq: paths for tree, paths in wanted.items()})
             seconds = self._clock() - start
             if len(guesses) == len(wanted):
                 self._costs.record(load, seconds)
             for tree, paths in wanted.items():
-                if tree.reply not in guesses:
+                if tree.seq not in guesses:
                     del ready[tree]
                     continue
                 ready[tree] = 1
-                for path, own in zip(paths, guesses[tree.reply], strict=True):
+                for path, own in zip(paths, guesses[tree.seq], strict=True):
                     tree.add(tree.nodes[path], self.model.name, own)
             plan = plan_by_price(trees, prices)
         return plan
@@ -88,40 +86,43 @@ class Consultant:
     def end_step(self, seconds: float) -> None:
         self._retry_seconds += _RETRY_SHARE * seconds
 
-    def _worthwhile(self, trees: Sequence[Tree], plan: Plan, prices: Prices) -> dict[Reply, Tree]:
+    def _worthwhile(
+        self, trees: Sequence[Tree], plan: Plan, prices: Prices
+    ) -> dict[SequenceView, Tree]:
         """The replies that should repay the model's passes, and its reading of what it missed."""
         pass_price = _pass_price(self._costs, trees, prices)
-        if not _worth(self._agreement.rate, 0.0, plan.bar, pass_price):
+        if not _worth(self._agreement.rate, 0.0, plan.threshold, pass_price):
             return {}
         worthwhile = {}
         for tree in trees:
-            backlog = self.model.backlog(tree.reply)
-            if backlog is None or not tree.most_depth:
+            uncomputed = self.model.uncomputed(tree.seq)
+            if uncomputed is None or not tree.max_depth:
                 continue
-            if backlog > MOST_TRUNK:
+            if uncomputed > MAX_PREFIX:
                 each_step = _worth(
-                    self._agreement.rate, _best_rate(tree.root), plan.bar, pass_price
+                    self._agreement.rate, _best_rate(tree.root), plan.threshold, pass_price
                 )
-                steps = _expected_tokens(tree.reply) * (1 - self._agreement.rate * 0.9)
+                steps = _expected_tokens(tree.seq) * (1 - self._agreement.rate * 0.9)
                 price = (
-                    self._costs.seconds(_reading(tree.reply, backlog, backlog)) * prices.pass_rate
+                    self._costs.seconds(_reading(tree.seq, uncomputed, uncomputed))
+                    * prices.pass_rate
                 )
                 # A batch changes as replies come and go, so there the reading must pay twice over.
                 if each_step * steps <= price * min(len(trees), 2):
                     continue
-            worthwhile[tree.reply] = tree
+            worthwhile[tree.seq] = tree
         return worthwhile
 
-    def _catch_up(self, worthwhile: dict[Reply, Tree]) -> dict[Tree, int]:
+    def _catch_up(self, worthwhile: dict[SequenceView, Tree]) -> dict[Tree, int]:
         """The trees that the model is ready to guess for, each with its count of unread tokens."""
         ready, budget = {}, self.model.chunk_tokens  # so that no step stalls the batch for long
-        for reply in self.model.make_room(list(worthwhile)):
-            backlog = self.model.backlog(reply) or 0
-            if backlog > MOST_TRUNK and (count := min(backlog - 1, budget)):
-                self._read(reply, backlog, count)
-                backlog, budget = backlog - count, budget - count
-            if backlog <= MOST_TRUNK:
-                ready[worthwhile[reply]] = backlog
+        for seq in self.model.make_room(list(worthwhile)):
+            uncomputed = self.model.uncomputed(seq) or 0
+            if uncomputed > MAX_PREFIX and (count := min(uncomputed - 1, budget)):
+                self._read(seq, uncomputed, count)
+                uncomputed, budget = uncomputed - count, budget - count
+            if uncomputed <= MAX_PREFIX:
+                ready[worthwhile[seq]] = uncomputed
         return ready
 
     def _choose(
@@ -134,8 +135,12 @@ class Consultant:
             for tree in ready
             for node in (tree.root, *plan.nodes[tree])
             if name not in node.guesses
-            and len(node.path) < tree.most_depth
-            and (gain := _gain(self._agreement.rate, node.chance, _best_rate(node), plan.bar))
+            and len(node.path) < tree.max_depth
+            and (
+                gain := _gain(
+                    self._agreement.rate, node.probability, _best_rate(node), plan.threshold
+                )
+            )
         ]
         gains.sort(key=lambda entry: -entry[0])
         picked: dict[tuple[Tree, Path], None] = {}
@@ -146,7 +151,7 @@ class Consultant:
                 if name not in tree.nodes[path].guesses and (tree, path) not in picked:
                     picked[tree, path] = None
                     rows += 1 if path else ready[tree]
-            if rows > _MOST_ROWS:
+            if rows > _MAX_ROWS:
                 break
             total += gain
             if (profit := total - pass_prices[rows - 1]) > best_profit:
@@ -156,7 +161,7 @@ class Consultant:
         for tree, path in list(picked)[:best_count]:
             wanted.setdefault(tree, []).append(path)
         slots = (
-            (len(paths) + ready[tree] - 1, len(tree.reply.tokens)) for tree, paths in wanted.items()
+            (len(paths) + ready[tree] - 1, len(tree.seq.tokens)) for tree, paths in wanted.items()
         )
         return wanted, Load.of(slots)
 
@@ -166,58 +171,61 @@ class Consultant:
         Its own measurements may be from a bad spell, so only its size can rule it out.
         """
         size = self.model.relative_size
-        if not _worth(_HOPEFUL_AGREEMENT, 0.0, plan.bar, size * _pass_price(target, trees, prices)):
+        if not _worth(
+            _HOPEFUL_AGREEMENT, 0.0, plan.threshold, size * _pass_price(target, trees, prices)
+        ):
             return
         for tree in trees:
-            reply, backlog = tree.reply, self.model.backlog(tree.reply) or 0
-            if backlog == 1 and not self.model.chunk_tokens:
-                return self._audition(tree, size * target.seconds(_reading(reply, 1, 1)))
+            seq, uncomputed = tree.seq, self.model.uncomputed(tree.seq) or 0
+            if not self.model.reads_prompts:
+                return self._audition(tree, size * target.seconds(_reading(seq, 1, 1)))
             if (
-                min(backlog - 1, len(reply.tokens) - reply.prompt_length) >= _AUDITION_TOKENS
-                and size * target.seconds(_reading(reply, backlog, backlog)) <= self._retry_seconds
-                and self.model.make_room([reply])
+                min(uncomputed - 1, len(seq.tokens) - seq.prompt_length) >= _AUDITION_TOKENS
+                and size * target.seconds(_reading(seq, uncomputed, uncomputed))
+                <= self._retry_seconds
+                and self.model.make_room([seq])
             ):
                 self._costs = CostCurve()
                 self._agreement.doubt()
-                while backlog > 1:
+                while uncomputed > 1:
                     # The short chunk goes first, so that the last one is the one to score.
-                    count = (backlog - 2) % self.model.chunk_tokens + 1
-                    scored = min(count, _AUDITION_TOKENS) if count == backlog - 1 else 0
-                    for right in self._read(reply, backlog, count, scored):
+                    count = (uncomputed - 2) % self.model.chunk_tokens + 1
+                    scored = min(count, _AUDITION_TOKENS) if count == uncomputed - 1 else 0
+                    for right in self._read(seq, uncomputed, count, scored):
                         self._agreement.record(right)
-                    backlog -= count
+                    uncomputed -= count
                 self._retry_seconds -= self.reading_seconds
                 return
 
     def _audition(self, tree: Tree, likely_seconds: float) -> None:
-        """A head has no backlog to be scored on, so it guesses one token, which `learn` scores."""
-        if tree.most_depth and likely_seconds <= self._retry_seconds:
+        """A head has no past tokens to be scored on, so it guesses one token, which `learn` scores."""
+        if tree.max_depth and likely_seconds <= self._retry_seconds:
             start = self._clock()
-            self.model.make_room([tree.reply])
-            guesses = self.model.guess({tree.reply: [()]})
+            self.model.make_room([tree.seq])
+            guesses = self.model.guess({tree.seq: [()]})
             seconds = self._clock() - start
             self._retry_seconds -= seconds
             if guesses:
-                self._costs.record(_reading(tree.reply, 1, 1), seconds)
+                self._costs.record(_reading(tree.seq, 1, 1), seconds)
                 self._agreement.doubt()
-                tree.add(tree.root, self.model.name, guesses[tree.reply][0])
+                tree.add(tree.root, self.model.name, guesses[tree.seq][0])
 
-    def _read(self, reply: Reply, backlog: int, count: int, scored: int = 0) -> list[bool]:
+    def _read(self, seq: SequenceView, uncomputed: int, count: int, scored: int = 0) -> list[bool]:
         start = self._clock()
-        results = self.model.read(reply, count, scored)
+        results = self.model.read(seq, count, scored)
         seconds = self._clock() - start
         self.reading_seconds += seconds
-        self._costs.record(_reading(reply, backlog, count), seconds)
+        self._costs.record(_reading(seq, uncomputed, count), seconds)
         return results
 
 
-def _reading(reply: Reply, backlog: int, count: int) -> Load:
-    return Load.of([(count, len(reply.tokens) - backlog)])
+def _reading(seq: SequenceView, uncomputed: int, count: int) -> Load:
+    return Load.of([(count, len(seq.tokens) - uncomputed)])
 
 
 def _pass_price(costs: CostCurve, trees: Sequence[Tree], prices: Prices) -> float:
     """Each tree's share of a pass with one row for each, in tokens."""
-    seconds = costs.seconds(Load.of((1, len(tree.reply.tokens)) for tree in trees))
+    seconds = costs.seconds(Load.of((1, len(tree.seq.tokens)) for tree in trees))
     return seconds * prices.pass_rate / len(trees)
 
 
@@ -225,25 +233,27 @@ def _best_rate(node: Node) -> float:
     return max((child.rate for child in (node.children or {}).values()), default=0.0)
 
 
-def _gain(agreement: float, chance: float, covered: float, bar: float) -> float:
+def _gain(agreement: float, probability: float, covered: float, threshold: float) -> float:
     """The tokens that asking about a node should add, less the price of verifying them.
 
     `covered` is the rate of the node's best child so far: the model adds only where that misses.
     """
-    first = chance * (1 - covered) * agreement
-    return max(first - bar, 0.0) + max(first * (1 - agreement) * _SECOND_GUESS - bar, 0.0)
+    first = probability * (1 - covered) * agreement
+    return max(first - threshold, 0.0) + max(
+        first * (1 - agreement) * _SECOND_GUESS - threshold, 0.0
+    )
 
 
-def _worth(agreement: float, covered: float, bar: float, pass_price: float) -> float:
+def _worth(agreement: float, covered: float, threshold: float, pass_price: float) -> float:
     """The profit of one step's passes, down a chain from the root."""
-    profit, chance = 0.0, 1.0
-    for _ in range(MOST_TRUNK):
-        if (level := _gain(agreement, chance, covered, bar) - pass_price) <= 0:
+    profit, probability = 0.0, 1.0
+    for _ in range(MAX_PREFIX):
+        if (level := _gain(agreement, probability, covered, threshold) - pass_price) <= 0:
             break
-        profit, chance, covered = profit + level, chance * (1 - covered) * agreement, 0.0
+        profit, probability, covered = profit + level, probability * (1 - covered) * agreement, 0.0
     return profit
 
 
-def _expected_tokens(reply: Reply) -> int:
-    generated = len(reply.tokens) - reply.prompt_length
-    return min(reply.length_limit - len(reply.tokens), max(_USUAL_REPLY, generated))
+def _expected_tokens(seq: SequenceView) -> int:
+    generated = len(seq.tokens) - seq.prompt_length
+    return min(seq.length_limit - len(seq.tokens), max(_USUAL_REPLY, generated))

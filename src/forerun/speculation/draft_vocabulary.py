@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from forerun.backends.contract import Logits, Matrix
 
-_LEAST_COMMON = 8192
+_MIN_COMMON = 8192
 _RECENT = 1024
 
 
-class Shortlist:
+class DraftVocabulary:
     """The common tokens, and rarer ones that the texts at hand have used.
 
     A BPE vocabulary is numbered roughly by frequency, so the common tokens are the low ids. The
@@ -33,7 +33,7 @@ class Shortlist:
         self._source = output
         self._target_size = target_size
         limit = min(scorable, target_size)
-        common = np.arange(max(_LEAST_COMMON, limit // 3)) if common_ids is None else common_ids
+        common = np.arange(max(_MIN_COMMON, limit // 3)) if common_ids is None else common_ids
         self._is_rare = np.zeros(target_size, bool)
         self._columns: dict[int, int] = {}
         self._next = 0

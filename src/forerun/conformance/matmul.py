@@ -3,7 +3,7 @@
 import numpy as np
 
 from forerun.backends.contract import Backend, Floats, Matrix, Ops, Routing, Tensor
-from forerun.conformance import twins
+from forerun.conformance import reference_ops
 from forerun.conformance.checking import Array, chunk, close, noise, rowwise, same, steady
 from forerun.conformance.stored import Kind, Stored, random_weights
 
@@ -33,16 +33,16 @@ def check_linear(backend: Backend, kind: Kind) -> float:
 
     found = steady(rowwise(backend, forward, width), x)
     parts = (x @ _held(backend, kind, it).T + biases[at] for at, it in enumerate([gates, ups]))
-    error = close("linear", found, (twins.gate(*parts) + x) @ held.T, kind.product_error)
+    error = close("linear", found, (reference_ops.gate(*parts) + x) @ held.T, kind.product_error)
 
-    shortlist = table.blank(_OUTPUTS)
-    shortlist.copy_rows(33, table, [70, 2])
+    pruned = table.blank(_OUTPUTS)
+    pruned.copy_rows(33, table, [70, 2])
     expected = np.zeros_like(held)
     expected[33:35] = held[[70, 2]]
-    same("copied rows and their sources", _read(backend, shortlist, _OUTPUTS), expected)
+    same("copied rows and their sources", _read(backend, pruned, _OUTPUTS), expected)
     if not kind.from_blocks:
         down.rows[5, 7] = np.inf
-        same("an infinite weight and the verdict", shortlist.fill(0, 0, down.rows), False)
+        same("an infinite weight and the verdict", pruned.fill(0, 0, down.rows), False)
     return error
 
 
@@ -73,9 +73,12 @@ def check_experts(backend: Backend, kind: Kind, routing: Routing) -> float:
     found = steady(run, x)
     firsts = _held(backend, kind, inner).reshape(count, 2, width, hidden)
     seconds = _held(backend, kind, outer).reshape(count, hidden, width)
-    picks = [twins.route(row[:count], routing, bias) for row in x]
+    picks = [reference_ops.route(row[:count], routing, bias) for row in x]
     expected = [
-        sum(weight * seconds[at] @ twins.gate(*firsts[at] @ row) for at, weight in own.items())
+        sum(
+            weight * seconds[at] @ reference_ops.gate(*firsts[at] @ row)
+            for at, weight in own.items()
+        )
         for row, own in zip(x, picks, strict=True)
     ]
     same("the counts of experts read", read[:2], [len(set().union(*picks)), routing.chosen])

@@ -13,7 +13,7 @@ from forerun.server.usage import Usage
 from forerun.server.wire import Json, encode, new_id, pieces
 
 
-class Reply(ABC):
+class ResponseBuilder(ABC):
     """A whole reply is a stream in which each choice came as one delta, so the two agree."""
 
     repeats_itself = False  # as a stream ends, so that it must hold all that it has sent
@@ -48,7 +48,7 @@ class Reply(ABC):
         """The body of a reply that is not streamed, from one delta for each choice, in order."""
 
 
-class ChoicesReply(Reply):
+class ChoicesBuilder(ResponseBuilder):
     """The envelope that chat and completions share."""
 
     def __init__(

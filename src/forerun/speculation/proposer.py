@@ -19,7 +19,7 @@ Path = tuple[int, ...]
 
 
 @dataclass(eq=False, slots=True)
-class Reply:
+class SequenceView:
     """The drafters' own copy of a sequence, through which nothing reaches the request. It hashes by
     identity, and `tokens` only grows."""
 
@@ -36,7 +36,7 @@ class Reply:
     copy_table: Callable[[], PageTable]  # of its pages in the target's cache
 
 
-class DrafterError(Exception):
+class ProposerError(Exception):
     """Raised from what a drafter raised, with the drafter's name."""
 
 
@@ -53,24 +53,32 @@ class Cursor(Protocol):
 class Checked(NamedTuple):
     """A draft that a pass has verified. The reply has not yet taken the tokens drawn."""
 
-    reply: Reply
+    seq: SequenceView
     draft: Draft
     first_row: int  # of its logits
     drawn: Sequence[int]
 
 
-class Drafter:
-    """A drafter that looks its guesses up, so that one more costs next to nothing."""
+class Proposer:
+    """Every drafter's contract. One that looks its guesses up gives a cursor, and one that runs
+    passes is a `ModelProposer`, which the planner asks for a level of the tree at a time."""
 
     name: str
-    ngram_sizes: Sequence[int] = ()  # that it looks up in `Reply.ngrams`
+    relative_size = 0.0  # its cost: the size of its pass over the target's, or 0 for a lookup
+    ngram_sizes: Sequence[int] = ()  # that it looks up in `SequenceView.ngrams`
 
-    def cursor(self, reply: Reply) -> Cursor | None:
-        """The view from the reply's end, valid until the reply grows."""
-        raise NotImplementedError
+    def cursor(self, seq: SequenceView) -> Cursor | None:
+        """The view from the sequence's end, valid until it grows."""
+        return None
+
+    def end_proposal(self) -> None:
+        """Comes before the target's pass, however the drafting ended."""
 
     def learn(self, checked: Checked, logits: Logits) -> None:
         """Sees what the target made of a draft."""
 
-    def forget(self, reply: Reply) -> None:
-        """The reply has finished or was aborted."""
+    def forget(self, seq: SequenceView) -> None:
+        """The sequence has finished or was aborted."""
+
+    def audit(self) -> None:
+        """Raises if it has lost a page."""

@@ -41,11 +41,11 @@ def product(
     matrix: DeviceMatrix,
     residual: torch.Tensor | None,
     out: torch.Tensor,
-    narrow: torch.dtype,
+    compute_dtype: torch.dtype,
     tiling: Tiling,
     tiles: ExpertTiles | None = None,
 ) -> Launch:
-    """Quantized weights are multiplied in the type `narrow`."""
+    """Quantized weights are multiplied in the type `compute_dtype`."""
     count = tiles.bound if tiles else triton.cdiv(x.rows.bound, tiling.rows)
     return launch(
         _product,
@@ -62,7 +62,7 @@ def product(
         INPUTS=matrix.inputs,
         BITS=matrix.bits,
         GATED=matrix.gated,
-        TYPE=_TYPES[matrix.float_type or narrow],
+        TYPE=_TYPES[matrix.float_type or compute_dtype],
         TILE_ROWS=tiling.rows,
         TILE_OUTPUTS=tiling.outputs,
         TILE_INPUTS=tiling.inputs,

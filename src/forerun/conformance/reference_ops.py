@@ -1,4 +1,4 @@
-"""The slow twins: each operation in the plainest NumPy, in float64."""
+"""The reference ops: each operation in the plainest NumPy, in float64."""
 
 import numpy as np
 
@@ -47,13 +47,15 @@ def attention(query: Array, keys: Array, values: Array, scale: float) -> Array:
 
 def route(scores: Array, routing: Routing, bias: Array) -> dict[int, float]:
     """One row's experts and their weights."""
-    chances = 1 / (1 + np.exp(-scores.astype(np.float64))) if routing.sigmoid else softmax(scores)
-    ranks = (chances + bias).reshape(routing.groups, -1)
+    probabilities = (
+        1 / (1 + np.exp(-scores.astype(np.float64))) if routing.sigmoid else softmax(scores)
+    )
+    ranks = (probabilities + bias).reshape(routing.groups, -1)
     groups = np.argsort(-np.sort(ranks)[:, -2:].sum(1), kind="stable")
     ranks[groups[routing.chosen_groups :]] = -np.inf
     picks = np.argsort(-ranks.flatten(), kind="stable")[: routing.chosen]
-    total = chances[picks].sum() if routing.normalize else 1
-    return {int(pick): chances[pick] / total * routing.scale for pick in picks}
+    total = probabilities[picks].sum() if routing.normalize else 1
+    return {int(pick): probabilities[pick] / total * routing.scale for pick in picks}
 
 
 def adjusted(logits: Array, changes: Adjustments) -> Array:
@@ -75,10 +77,10 @@ def ranking(logits: Array, draw: Draw) -> list[int]:
     temperature, min_p, top_k, top_p = draw.filters
     left = np.argsort(-logits, kind="stable")[: np.isfinite(logits).sum()]
     if temperature and len(left):
-        chances = softmax(logits[left] / temperature)
-        left = left[chances >= min_p * chances[0]][: top_k or None]
-        chances = softmax(logits[left] / temperature)
-        left = left[np.cumsum(chances) - chances < top_p] if top_p < 1 else left
+        probabilities = softmax(logits[left] / temperature)
+        left = left[probabilities >= min_p * probabilities[0]][: top_k or None]
+        probabilities = softmax(logits[left] / temperature)
+        left = left[np.cumsum(probabilities) - probabilities < top_p] if top_p < 1 else left
         scores = logits / temperature + gumbel(draw.seed, draw.position, len(logits))
         left = left[np.argsort(-scores[left], kind="stable")]
     return [int(token) for token in left]

@@ -74,7 +74,7 @@ class _Side:
         return bool(deltas or scheduler.running)
 
 
-class Duel:
+class ABBenchmark:
     """Two engines over one loaded model take turns step by step, so that a machine whose speed
     drifts slows both alike. The plain one has no drafters, and so teaches them nothing."""
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from forerun.driver import Driver
 
 
-class Reply:
+class ReplyPrinter:
     """`text` is the first choice so far, and stays readable after an interrupt."""
 
     def __init__(self, show_drafts: bool) -> None:

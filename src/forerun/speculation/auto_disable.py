@@ -2,11 +2,11 @@
 
 _RETRY_SHARE = 0.005  # of plain decoding's time, which may be lost on trying again
 _OPENING_STEPS = 1.5  # of credit at the start
-_MOST_STEPS = 8  # of credit, so that old gains cannot hide new losses for long
+_MAX_STEPS = 8  # of credit, so that old gains cannot hide new losses for long
 _FADE = 0.95
 
 
-class Ledger:
+class AutoDisable:
     def __init__(self) -> None:
         self._credit = float(_OPENING_STEPS)
         self._totals: dict[int, tuple[float, float]] = {}
@@ -31,6 +31,6 @@ class Ledger:
         spent = min(max(spent, 0.0), gained + 0.75)
         # The more replies a step has, the less of its result is luck, and the sooner it decides.
         profit = (gained - spent) * sequences**0.5
-        self._credit = min(self._credit + profit + _RETRY_SHARE, _MOST_STEPS)
+        self._credit = min(self._credit + profit + _RETRY_SHARE, _MAX_STEPS)
         work, time = self._totals.get(sequences.bit_length(), (4.0, 4.0))
         self._totals[sequences.bit_length()] = (work * _FADE + 1 + gained, time * _FADE + 1 + spent)

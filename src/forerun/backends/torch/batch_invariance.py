@@ -15,23 +15,25 @@ from forerun.backends.torch.tiles import TILE_ROWS, multiply, normalize
 _Trial = tuple[Callable[[torch.Tensor], torch.Tensor], tuple[int, ...]]  # and a row's shape
 
 
-def unsteady_operations(tape: Tape, device: torch.device, narrow: torch.dtype) -> set[str]:
+def batch_variant_operations(
+    tape: Tape, device: torch.device, compute_dtype: torch.dtype
+) -> set[str]:
     """Tries each operation that sums, in the model's own shapes."""
     trials = {
         (step.name, kind): trial
         for index, step in enumerate(tape.steps)
-        for kind, trial in _trials(step, tape.steps[index + 1 :], narrow)
+        for kind, trial in _trials(step, tape.steps[index + 1 :], compute_dtype)
     }
     return {name for (name, _), trial in trials.items() if not _is_steady(trial, device)}
 
 
 def _trials(
-    step: Step, later: list[Step], narrow: torch.dtype
+    step: Step, later: list[Step], compute_dtype: torch.dtype
 ) -> Iterator[tuple[Hashable, _Trial]]:
     match step:
         case ("linear" | "experts", _):
             for it in _matrices(step):
-                product = partial(multiply, matrix=it, narrow=narrow)
+                product = partial(multiply, matrix=it, compute_dtype=compute_dtype)
                 yield (it.format, it.rows, it.inputs), (product, (it.inputs,))
         case ("rms_norm" | "norm_heads", (_, weights, epsilon)):
             shape = tuple(weights.shape)

@@ -7,7 +7,7 @@ _LEARNING_RATE = 0.1
 _LONG_PASS = 2.3  # picks for each expert, at which random routing reads 90% of them
 
 
-class ExpertReach:
+class ActiveExperts:
     """Each further row brings in a share of the experts that are still unread.
 
     It starts from random routing. But neighbouring tokens choose alike, which short passes show,

@@ -18,7 +18,7 @@ _POLL_SECONDS = 1.0
 _log = logging.getLogger("forerun.replicas")
 
 
-class Roster:
+class Registry:
     """The first replicas must all agree. One that differs later is given no work."""
 
     def __init__(self, first: Sequence[Report], ask: Callable[[], Sequence[Report]]) -> None:
@@ -41,7 +41,7 @@ class Roster:
         self._failing_since: float | None = None
         self._ask, self._closing = ask, threading.Event()
         self.hear(statuses)
-        self._thread = threading.Thread(target=self._watch, name="forerun-roster", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="forerun-registry", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Roster:
         """A poll that fails says nothing about the replicas, unless the next ones fail too."""
         try:
             reports = self._ask()
-        except Exception as error:  # or this thread would end, and the roster never change
+        except Exception as error:  # or this thread would end, and the registry never change
             if self._failing_since is None:
                 self._failing_since = time.monotonic()
                 _log.warning("cannot poll the replicas: %s", one_line(error) or repr(error))
