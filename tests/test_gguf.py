@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 
 from forerun import LLM, ModelError, SamplingParams
 from forerun.backends.cpu import _native
-from forerun.models import stack
+from forerun.models import weights
 from forerun.models.opening import open_checkpoint
 from forerun.models.rope import read_rope
 from forerun.text import Tokenizer
@@ -143,7 +143,7 @@ def test_slabs_may_cut_through_heads(tmp_path, monkeypatch, kind):
     folder = write_tiny("llama", tmp_path, head_dim=40)
     path = convert(folder).quantize(kind).write(tmp_path / "m.gguf")
     whole = scored(path)
-    monkeypatch.setattr(stack, "_SLAB_WEIGHTS", 1)
+    monkeypatch.setattr(weights, "_SLAB_WEIGHTS", 1)
     assert scored(path) == whole
 
 

@@ -4,14 +4,16 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.backends.contract import Backend, Floats, Format, Matrix, Ops, Tensor
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint
-from forerun.models.stack import Stack
+from forerun.models.checkpoint import Checkpoint, StoredTensor
 
 Quantization = Literal["int8", "int4"] | None
 Progress = Callable[[int, int], None]
@@ -20,6 +22,42 @@ _FLOATS: dict[str, Format] = {"f32": "f32", "f16": "f16", "bf16": "bf16"}
 _BLOCKS: dict[str, Format] = {"q8_0": "q8_0", "q4_0": "int4", "q4_k": "q4_k"}
 
 _log = logging.getLogger("forerun")
+_SLAB_WEIGHTS = 8 << 20
+_ROW_MULTIPLE = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Stored tensors of one type, laid one under another and read a slab at a time."""
+
+    tensors: dict[str, StoredTensor]
+
+    @property
+    def dtype(self) -> str:
+        return next(iter(self.tensors.values())).dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        shapes = [tensor.shape for tensor in self.tensors.values()]
+        return sum(shape[0] for shape in shapes), shapes[0][1]
+
+    def slabs(self) -> list[tuple[int, int]]:
+        """Cut at the tensors' edges where they allow it, so that a slab needs no copy."""
+        rows, width = self.shape
+        step = max(1, _SLAB_WEIGHTS // width // _ROW_MULTIPLE) * _ROW_MULTIPLE
+        edges = np.cumsum([tensor.shape[0] for tensor in self.tensors.values()]).tolist()
+        cuts = sorted(
+            {*range(0, rows, step), *(at for at in edges if at % _ROW_MULTIPLE == 0), rows}
+        )
+        return list(pairwise(cuts))
+
+    def read(self, start: int, stop: int, as_float32: bool) -> NDArray[Any]:
+        pieces = []
+        for tensor in self.tensors.values():
+            if start < tensor.shape[0] and stop > 0:
+                pieces.append((tensor.floats if as_float32 else tensor.read)(max(start, 0), stop))
+            start, stop = start - tensor.shape[0], stop - tensor.shape[0]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 class Linear(NamedTuple):

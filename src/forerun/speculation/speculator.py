@@ -14,12 +14,11 @@ from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
 from forerun.speculation.active_experts import ActiveExperts
 from forerun.speculation.auto_disable import AutoDisable
-from forerun.speculation.chains import plan_chains
 from forerun.speculation.cost import CostCurve, Load
 from forerun.speculation.draft_policy import DraftPolicy
 from forerun.speculation.forced import forced_drafts
 from forerun.speculation.model_proposer import ModelProposer
-from forerun.speculation.planner import Prices, plan_by_price
+from forerun.speculation.planner import Prices, plan_by_price, plan_chains
 from forerun.speculation.proposer import Checked, Proposer, ProposerError, SequenceView
 from forerun.speculation.tree import Node, Tree
 

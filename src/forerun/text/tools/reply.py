@@ -3,10 +3,37 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from forerun.text.tools.cursor import SPACE, Sink
-from forerun.text.tools.events import CallArguments, CallStart, Content, Event, Reasoning
 from forerun.text.tools.tool import Tool
+
+
+@dataclass(frozen=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStart:
+    index: int
+    name: str
+
+
+@dataclass(frozen=True)
+class CallArguments:
+    """A piece of the JSON text of a call's arguments."""
+
+    index: int
+    text: str
+
+
+Event = Content | Reasoning | CallStart | CallArguments
 
 
 class Trimmed:
