@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from forerun.backends.contract import CacheShape
-from forerun.backends.cpu import _native
+from forerun.backends.cpu.backend import pack
 from forerun.batch import Slot, SlotTable
 from forerun.pages import PAGE_TOKENS, PageTable
 
@@ -30,9 +30,7 @@ class Layer:
         table = SlotTable.of(
             [Slot([0] * (held + len(rows)), cached, self.pages, 0, parents, held)], self.window
         )
-        arrays = {name: getattr(table, name) for name in table.__slots__}
-        batch = _native.preprocess(**arrays)
-        return self.forward(batch, rows.astype(np.float32)).numpy().copy()
+        return self.forward(pack(table), rows.astype(np.float32)).numpy().copy()
 
     def twin(self, rows):
         heads = rows.reshape(len(rows), -1, self.head_dim)

@@ -157,14 +157,14 @@ def test_offline_a_listed_file_is_not_called_absent(repository, monkeypatch):
 
 def test_refusals_come_before_the_download(repository, tiny, tmp_path):
     other, unknown, partial = convert(tiny), convert(tiny), convert(tiny)
-    other.architecture = "gemma3"
+    other.architecture = "mamba"
     unknown.keys["tokenizer.ggml.pre"] = "viking"
     partial.keys["llama.rope.dimension_count"] = 8
     for name, model in {"a": other, "b": unknown, "c": partial}.items():
         repository.files[f"{name}.gguf"] = model.write(tmp_path / "x").read_bytes()
     repository.files["d.gguf"] = repository.files["m-Q8_0.gguf"][:-1]
     del repository.files["m-F32-00002-of-00002.gguf"]
-    assert "'gemma3', which is not supported" in refusal(f"{NAME}:a")
+    assert "'mamba', which is not supported" in refusal(f"{NAME}:a")
     assert "'viking', which is not supported" in refusal(f"{NAME}:b")
     assert "partial_rotary_factor of 0.5 is not" in refusal(f"{NAME}:c")
     assert "truncated" in refusal(f"{NAME}:d")

@@ -153,9 +153,9 @@ def test_a_wrong_key(model, path, key, value, reason):
 
 
 def test_another_architecture_is_named_before_its_types(model, path):
-    model.architecture = "gemma3"
+    model.architecture = "mamba"
     model.tensors[NORM] = np.zeros(64, np.int8)
-    assert_refused(model.write(path), "is 'gemma3', which is not supported (supported: llama, ")
+    assert_refused(model.write(path), "is 'mamba', which is not supported (supported: llama, ")
 
 
 @pytest.mark.parametrize(

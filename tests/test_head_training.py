@@ -144,8 +144,8 @@ def test_a_trained_heads_drafts_are_kept(toy, length):
 def test_a_state_that_is_one_token_old_destroys_acceptance(toy):
     llm = toy.llm(**chains(1))
     head = engine_of(llm).runner.head
-    keep = head.keep
-    head.keep = lambda slot, rows: keep(slot, rows[:-1])
+    commit = head.commit
+    head.commit = lambda table, first_state, rows: commit(table, first_state, rows[:-1])
     assert acceptance(llm) < 0.6
 
 

@@ -130,7 +130,7 @@ class Scenario:
         speculator = self.engine.speculator
         left = {it.name for it in speculator.drafters}
         lost = self.drafters - left
-        assert lost <= self.may_raise and not speculator._replies
+        assert lost <= self.may_raise and not speculator._views
         self.seen["drafter switched off"] += len(lost)
 
     def _step(self):

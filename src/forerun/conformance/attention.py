@@ -66,7 +66,7 @@ class _Rig:
 
 
 def check_attention(backend: Backend, case: Case) -> float:
-    """A chunk must match the reference. Single rows, a chain and a tree must have the chunk's bits."""
+    """A chunk must match the reference. Single rows, a chain and a tree must have its bits."""
     cached, count = case.cached, pages_for(case.cached + len(_PARENTS))
     rig = _Rig(backend, case, count + 1)
     pages = np.random.default_rng(0).permutation(count).tolist()

@@ -198,7 +198,7 @@ class DraftPolicy:
                 return
 
     def _audition(self, tree: Tree, likely_seconds: float) -> None:
-        """A head has no past tokens to be scored on, so it guesses one token, which `learn` scores."""
+        """A head cannot be scored on past tokens, so it guesses one, which `learn` scores."""
         if tree.max_depth and likely_seconds <= self._retry_seconds:
             start = self._clock()
             self.model.make_room([tree.seq])

@@ -119,6 +119,6 @@ class ModelProposer(Proposer, ABC):
         return list(tokens)
 
     def _own(self, progress: Progress, guesses: list[Guess]) -> list[Guess]:
-        """The vocabulary is shared, and must not show one request which rare tokens another used."""
+        """The vocabulary is shared, and must not show a request which rare tokens another used."""
         is_rare = self._vocabulary.is_rare
         return [guess for guess in guesses if not is_rare(guess[0]) or guess[0] in progress.used]
