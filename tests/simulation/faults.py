@@ -97,9 +97,9 @@ class LateWorker:
             matcher, _ = self.grammars.vocabulary.compile(grammar_of(self.shape), matchers._FULL)
             self.replies[key] = matcher, 0
         matcher, taken = self.replies[key]
-        self.replies[key] = matcher, len(reply)
         matcher.consume_tokens(reply[taken:])
-        mask, future = matcher.compute_bitmask(), _Unawaited()
+        (mask, forced), future = matchers.next_mask(matcher), _Unawaited()
+        self.replies[key] = matcher, len(reply) + len(forced)
 
         def answer():
             try:

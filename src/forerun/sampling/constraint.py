@@ -68,6 +68,13 @@ class _Forward:
         self.committed, self._path = len(tokens), wanted[new:taken]
         return taken == len(wanted)
 
+    def mask(self) -> bytes:
+        from forerun.sampling.matchers import next_mask
+
+        mask, forced = next_mask(self.matcher)
+        self._path += forced
+        return mask
+
 
 class Constraint:
     """The target's place in a grammar. `tokens` is always the prompt and reply, and only grows."""
@@ -128,7 +135,7 @@ class Constraint:
         if not self.is_heavy and not self._budget.is_spent:
             with self._budget:
                 place, is_allowed = self._place(tokens, path)
-                mask = place.matcher.compute_bitmask() if is_allowed else None
+                mask = place.mask() if is_allowed else None
             if not place.matcher.is_error():
                 return mask
         self.is_heavy, self._walker, self._trunk = True, None, None
@@ -143,8 +150,6 @@ class Constraint:
             return self._walker, is_allowed
         self._trunk = self._trunk or _Forward(start, self._prompt_length)
         self._trunk.go_to(tokens, ())
-        if not path:
-            return self._trunk, True
         self._walker = _Forward(self._trunk.matcher, len(tokens))
         return self._walker, bool(self._walker.go_to(tokens, path))
 

@@ -94,6 +94,18 @@ class Vocabulary:
         return self.indexed.greedy_tokenize(text) if self.indexed else []
 
 
+def next_mask(matcher: LLMatcher) -> tuple[bytes, list[int]]:
+    """With the one token that it allows, if so, which the matcher has then taken. Forced text that
+    passes a limit is cut short, and llguidance reports that only when the next token is taken."""
+    mask = matcher.compute_bitmask()
+    if mask.count(0) != len(mask) - 1 or matcher.is_stopped() or matcher.is_accepting():
+        return mask, []
+    bits = int.from_bytes(mask, "little")
+    forced = [bits.bit_length() - 1] if bits.bit_count() == 1 else []
+    matcher.consume_tokens(forced)
+    return mask, forced
+
+
 def check(matcher: LLMatcher) -> None:
     if matcher.is_error():
         raise unenforceable(_summary(matcher.get_error()))
@@ -146,11 +158,11 @@ class Heavy:
         for other in ended:
             cls._replies.pop(other, None)
         matcher, taken = cls._replies.get(key) or (cls._start.deep_copy(), 0)
-        cls._replies[key] = matcher, len(reply)
         for token in reply[taken:]:
             sandbox.allow_seconds(_MAX_TOKEN_SECONDS)
             matcher.consume_token(token)
         sandbox.allow_seconds(_MAX_TOKEN_SECONDS)
-        mask = matcher.compute_bitmask()
+        mask, forced = next_mask(matcher)
+        cls._replies[key] = matcher, len(reply) + len(forced)
         check(matcher)
         return mask
