@@ -60,8 +60,19 @@ class Peer:
             raise SystemExit(f"llama-perplexity gave no result:\n{report}")
         return float(divergence[1]), float(perplexity[1])
 
+    def perplexity(self, text: Path, window: int, windows: int) -> float:
+        flags = f"-c {window} -b {window} --chunks {windows} --no-escape -f"
+        report = self._run("llama-perplexity", *flags.split(), str(text))
+        return float(re.findall(r"\[\d+\]([\d.]+),", report)[-1])
+
+    def tokenize(self, text: Path) -> list[int]:
+        return list(
+            json.loads(self._run("llama-tokenize", "--ids", "--no-escape", "-f", str(text)))
+        )
+
     def _run(self, program: str, *flags: str) -> str:
-        command = [self.folder / "bin" / program, "-m", self.weights, "-t", str(self.threads)]
+        threads = [] if program == "llama-tokenize" else ["-t", self.threads]
+        command = [self.folder / "bin" / program, "-m", self.weights, *threads]
         done = subprocess.run([*map(str, command), *flags], capture_output=True, text=True)
         if done.returncode:
             raise SystemExit(f"{program} failed:\n{done.stderr}")

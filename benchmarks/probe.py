@@ -16,7 +16,7 @@ import numpy as np
 
 from forerun import LLM
 from forerun.batch import Slot
-from forerun.pages import PAGE_TOKENS, pages_for
+from forerun.pages import PAGE_TOKENS, PageTable, pages_for
 
 _READ_BYTES = 1 << 30  # far beyond any cache
 _CHUNK = 512
@@ -57,10 +57,14 @@ class Probe:
         return dict(self._runner.forward.program.take_profile())
 
     def logits(self, token_ids: Sequence[int]) -> np.ndarray:
-        ids, pages = list(token_ids), range(pages_for(len(token_ids)))
-        chunks = [(at, ids[at : at + _CHUNK]) for at in range(0, len(ids), _CHUNK)]
-        slots = [Slot(chunk, at, pages, len(chunk)) for at, chunk in chunks]
-        return np.concatenate([self._runner.run([slot]).numpy().copy() for slot in slots])
+        ids, kv, table, rows = list(token_ids), self._runner.kv, PageTable(), []
+        assert kv.allocate(table, ids)
+        while chunk := ids[table.cached : table.cached + _CHUNK]:
+            slot = Slot(chunk, table.cached, table.pages, len(chunk))
+            rows.append(self._runner.run([slot]).numpy().copy())
+            kv.commit(table, ids, range(len(chunk)))
+        kv.free(table)
+        return np.concatenate(rows)
 
     def _time(self, slot: Slot) -> float:
         start = time.perf_counter()
@@ -69,6 +73,8 @@ class Probe:
 
     def _write_cache(self, tokens: int) -> None:
         """Pages that were never written all read from one page of zeros, which is too fast."""
+        if self._runner.model.sliding_group:
+            raise SystemExit("single passes cannot be timed for a model with sliding layers")
         if not self._written:
             self._runner.run([Slot(range(100, 100 + PAGE_TOKENS), 0, [0], 1)])
             self._written = PAGE_TOKENS

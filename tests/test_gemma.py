@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from forerun import LLM, DeviceError, ModelError, SamplingParams
 from forerun.backends.cpu import _native
 from forerun.conformance.suite import checks_of
+from forerun.models.gguf.ending import FIM_ROLES, ROLES, ending_ids
 from harness import essence, prompt
 from test_families import config_of, with_config
 from test_oracle import SCORED, altered, tiny_errors
@@ -103,6 +104,7 @@ def test_a_residual_beyond_float16(gemma, tmp_path, device):
         {"sliding_window": 0},
         {"query_pre_attn_scalar": 0},
         {"rope_parameters": [1]},
+        {"rope_parameters": LINEAR},
     ],
     ids=str,
 )
@@ -152,3 +154,9 @@ def test_a_shard_of_the_vision_tower_alone_is_not_needed(multimodal, tmp_path):
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     found, expected = (LLM(it).generate(prompt(40), SCORED) for it in (tmp_path, folder))
     assert essence(found) == essence(expected)
+
+
+def test_a_ggufs_reply_goes_on_after_an_html_tag():
+    stated = dict.fromkeys([*ROLES, *FIM_ROLES]) | {"eos": 0}
+    assert ending_ids(["<eos>", "</s>", "<end_of_turn>"], stated) == [0, 2]
+    assert ending_ids(["</s>", "<eos>", "<end_of_turn>"], stated) == [0, 1, 2]

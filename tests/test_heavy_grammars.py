@@ -260,6 +260,26 @@ def test_a_mask_never_comes_from_the_branch_that_was_left(plain):
     assert masks[0] != masks[1] == Constraint(grammar, Budget(), 0).allowed([], second).tobytes()
 
 
+def test_forced_text_that_passes_a_limit_gives_no_mask(plain):
+    processor = plain._driver.processor
+    grammar = processor.grammars.compile(StructuredOutputsParams(grammar=FAILS_MIDWAY))
+    reply = processor.encode("12345!", False)
+    assert not Constraint(grammar, Budget(), 0).allowed([], reply).any()
+    assert not Constraint(grammar, Budget(), 0).allowed(reply, []).any()
+
+
+def test_a_vocabulary_is_not_held_to_a_grammars_memory():
+    with contextlib.closing(sandbox.Sandbox(limits_memory=False)) as process:
+        assert process.call(allocate, 400_000_000)
+        process.call(sandbox.allow_memory)
+        with pytest.raises(sandbox.Exceeded):
+            process.call(allocate, 400_000_000)
+
+
+def allocate(size):
+    return len(bytes(size))
+
+
 def test_a_committed_token_that_the_grammar_rejects_is_an_error(plain):
     processor = plain._driver.processor
     grammar = processor.grammars.compile(StructuredOutputsParams(regex="[0-9]+"))

@@ -5,7 +5,9 @@ import random
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.backends.cpu.backend import CpuBackend
 from forerun.batch import Slot
+from forerun.models.runner import _WORKING_BYTES
 from forerun.pages import PAGE_TOKENS, PageTable
 from forerun.sliding import SlidingPool
 from harness import assert_idle, engine_of, essence, plain_llm, prompt
@@ -105,3 +107,11 @@ def test_every_window_holds_its_own_tokens(seed):
                 tokens += ids(rng.randint(1, 30)) * (end == len(tokens))
                 pool.advance(table, tokens, end)
         pool.audit(table for table, _ in live)
+
+
+def test_a_given_cache_size_needs_only_one_window_beside_it(model, monkeypatch):
+    runner = engine_of(plain_llm(model)).runner
+    needed = 128 * runner.page_bytes + SlidingPool.pages_needed(50, 1, 512) * runner._sliding_bytes
+    free = _WORKING_BYTES + runner.weight_bytes + needed
+    monkeypatch.setattr(CpuBackend, "free_memory", lambda _: free)
+    assert LLM(model, kv_cache_tokens=4096).generate(prompt(4000), PARAMS)

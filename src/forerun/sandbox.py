@@ -36,7 +36,8 @@ class Exceeded(Exception):
 class Sandbox:
     """One process, for one thread at a time. Functions, arguments and results are pickled."""
 
-    def __init__(self) -> None:
+    def __init__(self, limits_memory: bool = True) -> None:
+        """Without `limits_memory`, its memory has no limit until it calls `allow_memory`."""
         try:
             ours, theirs = socket.socketpair()  # not stdout, to which any import may print
             with ours, theirs:
@@ -52,6 +53,8 @@ class Sandbox:
                 self._channel = ours.makefile("rwb")
         except OSError as error:
             raise ForerunError(f"cannot start a process for grammars: {error}") from error
+        if limits_memory:
+            self.call(allow_memory)
 
     @property
     def is_alive(self) -> bool:
@@ -156,7 +159,6 @@ def serve() -> None:
     """The other process's side."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    allow_memory()
     channel = socket.socket(fileno=int(sys.argv[1]))
     channel.setblocking(True)
     calls = channel.makefile("rb")

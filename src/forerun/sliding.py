@@ -49,6 +49,7 @@ class SlidingPool(PagePool):
                     self._attach(page)
                     if slot.parents is None:
                         self._uncommitted.add(page)
+            assert slot.pages[self._behind(slot.cached)] in self._attached, "it was not committed"
         return [[self._attached.get(page, 0) for page in slot.pages] for slot in slots]
 
     def sliding_entries(self, entries: Iterable[int]) -> list[int]:

@@ -113,7 +113,8 @@ class Runner(PassRunner):
         """The pages of the full layers, and of any sliding ones."""
         free, context = self.backend.free_memory(), pages_for(self.max_len)
         spare = free - weight_bytes - _WORKING_BYTES
-        sliding = self._max_sliding_pages(config, spare - context * self.page_bytes)
+        full = pages_for(config.kv_cache_tokens or self.max_len)
+        sliding = self._max_sliding_pages(config, spare - full * self.page_bytes)
 
         def cost(pages: int) -> int:
             return pages * self.page_bytes + min(pages, sliding) * self._sliding_bytes
@@ -142,7 +143,7 @@ class Runner(PassRunner):
             )
         return pages, min(pages, sliding)
 
-    def _max_sliding_pages(self, config: EngineConfig, beyond_one_context: int) -> int:
+    def _max_sliding_pages(self, config: EngineConfig, beyond_full_layers: int) -> int:
         """A window for each sequence and two for prefix hits, or fewer if memory is short."""
         if not (sliding := self.model.sliding_group):
             return 0
@@ -150,8 +151,7 @@ class Runner(PassRunner):
             SlidingPool.pages_needed(sliding.window, sequences, config.max_num_batched_tokens)
             for sequences in (1, config.max_num_seqs + 2)
         )
-        fitting = max(least, beyond_one_context // 2 // self._sliding_bytes)
-        return most if config.kv_cache_tokens else min(most, fitting)
+        return min(most, max(least, beyond_full_layers // 2 // self._sliding_bytes))
 
 
 def _head_quantization(config: EngineConfig) -> Quantization:

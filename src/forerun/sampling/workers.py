@@ -52,11 +52,12 @@ class _Process:
     def __init__(self, source: Source) -> None:
         from forerun.sampling.matchers import Heavy
 
-        self.sandbox = sandbox.Sandbox()
+        self.sandbox = sandbox.Sandbox(limits_memory=False)  # until it has the vocabulary
         self.first_mask = b""
         self._worker: Worker | None = None
         try:
-            self.sandbox.call(Heavy.index, *source, seconds=_INDEXING_SECONDS)
+            with _refusing("the model's vocabulary"):
+                self.sandbox.call(Heavy.index, *source, seconds=_INDEXING_SECONDS)
         except Exception:
             self.sandbox.close()
             raise

@@ -59,7 +59,7 @@ def json_rule(schema: Mapping[str, Any]) -> str:
 
 
 def longest_lexeme(grammar: str) -> int:
-    """About the most bytes that one lexeme can force, erring high."""
+    """About the most bytes that one lexeme can force, going by its text."""
     _, *parts = _DEFINITION.split(grammar)
     terminals: dict[str, str] = {}  # nested grammars may reuse a name
     for name, body in zip(parts[::2], parts[1::2], strict=True):

@@ -131,7 +131,8 @@ def _layer_types(settings: Settings, depth: int) -> list[str]:
 def _rope_configs(settings: Settings) -> dict[str, dict[str, Any]]:
     """For each kind of layer, the config as a model with one RoPE would have it."""
     config, given = settings.config, settings.config.get("rope_parameters") or {}
-    settings.require(isinstance(given, dict), "rope_parameters must be an object")
+    is_by_kind = isinstance(given, dict) and given.keys() <= {FULL, SLIDING}
+    settings.require(is_by_kind, "rope_parameters must have an object for each kind of layer")
     parts = given.get(FULL) or {}, given.get(SLIDING) or {}, config.get("rope_scaling") or {}
     settings.require(all(isinstance(it, dict) for it in parts), "RoPE's settings must be objects")
     full, sliding, scaling = parts

@@ -53,4 +53,6 @@ def ending_ids(tokens: Sequence[str], stated: Mapping[str, int | None]) -> list[
         ordinary.add("<|end|>")  # in Harmony and Solar it ends one message of several
     if ends & {"<|tool_response>", "<|plamo:eos|>"} or _BEAM_MARKER in found:
         ordinary.add("</s>")  # an HTML tag in Gemma 4, PLaMo and Beam
+    if ends >= {"<eos>", "<end_of_turn>"} and found.get("</s>") not in stated.values():
+        ordinary.add("</s>")  # and in Gemma 3, where llama.cpp ends a reply on it
     return sorted(id for id in ids if tokens[id] not in ordinary)
