@@ -58,6 +58,14 @@ MEASURES = {
 }
 
 
+def race_file(probe: Probe, peer: Peer, rounds: int) -> None:
+    print(f"\n| {peer.format}, tokens/s | Forerun | llama.cpp | Its flash attention | Ratio |")
+    theirs = partial(peer.rate, generate=TOKENS, depth=DEPTH)
+    race("Decode", partial(MEASURES["Decode"], probe), theirs, rounds)
+    theirs = partial(peer.rate, prompt=PREFILL_TOKENS)
+    race("Prefill", partial(prefill_rate, probe), theirs, rounds)
+
+
 def main() -> None:
     parser = comparison_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -79,11 +87,7 @@ def main() -> None:
 
     peer = Peer(args.peer, args.size, "Q4_K_M", args.threads)
     probe = Probe(str(peer.weights), None, args.threads)
-    print("\n| Q4_K_M, tokens/s | Forerun | llama.cpp | Its flash attention | Ratio |")
-    theirs = partial(peer.rate, generate=TOKENS, depth=DEPTH)
-    race("Decode", partial(MEASURES["Decode"], probe), theirs, args.rounds)
-    theirs = partial(peer.rate, prompt=PREFILL_TOKENS)
-    race("Prefill", partial(prefill_rate, probe), theirs, args.rounds)
+    race_file(probe, peer, args.rounds)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,11 @@
 
 import argparse
 import math
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from forerun import SamplingParams
-from gguf_speed import DEPTH, MEASURES, PREFILL_TOKENS, TOKENS, prefill_rate, race
+from gguf_speed import race_file
 from peer import Peer
 from probe import Probe
 
@@ -42,11 +41,7 @@ def main() -> None:
     ours, theirs = perplexity(probe, ids), peer.perplexity(args.text, WINDOW, WINDOWS)
     print(f"Perplexity {ours:.3f} on {probe.isa}, and llama.cpp's {theirs:.3f}", flush=True)
     if args.rounds:
-        print("\n| Tokens/s | Forerun | llama.cpp | Its flash attention | Ratio |")
-        decode = partial(peer.rate, generate=TOKENS, depth=DEPTH)
-        race("Decode", partial(MEASURES["Decode"], probe), decode, args.rounds)
-        prefill = partial(peer.rate, prompt=PREFILL_TOKENS)
-        race("Prefill", partial(prefill_rate, probe), prefill, args.rounds)
+        race_file(probe, peer, args.rounds)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Vandal(Proposer):
     """After `patience` calls it does its one kind of harm, at every chance."""
 
     name = "vandal"
-    HARMS = ("cursor", "guesses", "after", "learn", "forget", "bad token", "rewind", "edit")
+    HARMS = ("cursor", "guesses", "after", "learn", "end", "forget", "bad token", "rewind", "edit")
 
     def __init__(self, harm, patience):
         self.harm, self.patience = harm, patience
@@ -75,6 +75,9 @@ class Vandal(Proposer):
     def after(self, token):
         self.may_raise("after")
         return self
+
+    def end_proposal(self):
+        self.may_raise("end")
 
     def learn(self, checked, logits):
         self.may_raise("learn")

@@ -94,8 +94,7 @@ class Speculator:
             self._blame(error)
             return {}
         finally:
-            for drafter in drafters:
-                drafter.end_proposal()
+            self._tell(drafters, lambda drafter: drafter.end_proposal())
         return {
             source: draft._replace(tokens=(source.tokens[-1], *draft.tokens[1:]))
             for source, draft in drafts.items()
@@ -119,11 +118,7 @@ class Speculator:
         self._trees.pop(source, None)
         if source.params.speculate and self.drafters:
             seq = self.view_of(source)
-            for drafter in self.drafters:
-                try:
-                    drafter.forget(seq)
-                except Exception as error:
-                    self._switch_off(drafter.name, error)
+            self._tell(self.drafters, lambda drafter: drafter.forget(seq))
         self._views.pop(source, None)
 
     def audit(self) -> None:
@@ -135,6 +130,13 @@ class Speculator:
             seq.tokens += source.tokens[len(seq.tokens) :]
             return seq
         return self._views.setdefault(source, source.view())
+
+    def _tell(self, drafters: Sequence[Proposer], call: Callable[[Proposer], None]) -> None:
+        for drafter in drafters:
+            try:
+                call(drafter)
+            except Exception as error:
+                self._switch_off(drafter.name, error)
 
     def _switch_off(self, name: str, error: BaseException) -> None:
         _log.warning("the %s drafter is switched off, since it raised %s", name, describe(error))
