@@ -66,7 +66,7 @@ class Fleet:
         return ReplicaDriver(self.relay, self.replicas["r0"]._processor, 8)
 
     def close(self):
-        if hasattr(self, "roster"):
+        if hasattr(self, "registry"):
             self.registry.close()
         for replica in self.replicas.values():
             if not replica._error:
