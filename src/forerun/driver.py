@@ -59,7 +59,7 @@ class Driver:
         self._max_open = 2 * config.max_num_seqs
         self._lock = threading.Lock()
         self._ids = itertools.count()
-        self._inboxes: dict[int, tuple[int, deque[Event]]] = {}  # each with its prompt's index
+        self._inboxes: dict[int, deque[Event]] = {}
         self._abandoned: deque[int] = deque()
 
     def run(
@@ -67,31 +67,30 @@ class Driver:
     ) -> Generator[Delta, None, None]:
         """Closing the generator aborts the requests that are open. See `stream_requests`."""
         inbox: deque[Event] = deque()
-        open_ids: set[int] = set()
+        index_of: dict[int, int] = {}  # of the requests that are open
 
         def add(index: int, request: Request) -> None:
             with self._turn():
-                open_ids.add(id := next(self._ids))
-                self._inboxes[id] = index, inbox
+                id = next(self._ids)
+                index_of[id], self._inboxes[id] = index, inbox
                 self.engine.add(id, request, index)
 
         def poll() -> Iterator[Event]:
             with self._turn():
                 for event in () if inbox else self.engine.step():
-                    self._inboxes[event.request_id][1].append(event)
+                    self._inboxes[event.request_id].append(event)
             while inbox:
                 event = inbox.popleft()
-                index, _ = self._inboxes[event.request_id]
+                index = index_of[event.request_id]
                 if event.is_last:
-                    open_ids.remove(event.request_id)
-                    del self._inboxes[event.request_id]
+                    del index_of[event.request_id], self._inboxes[event.request_id]
                 yield Event(index, event.outcome)
 
         try:
             yield from stream_requests(requests, self._max_open, add, poll, on_failure)
         finally:
             # The garbage collector may close a generator in the middle of another's step.
-            self._abandoned.extend(open_ids)
+            self._abandoned.extend(index_of)
             if not self._lock.locked():
                 with self._turn():
                     pass

@@ -24,7 +24,7 @@ class SlidingPool(PagePool):
         super().__init__(count, idle_limit)
         self.window, self.sliding_count = window, sliding_count
         self.sliding_used = 0  # pages that have ever been written, and so take memory
-        self._share = pages_for(window) + _DRAFT_PAGES  # the most that one sequence reserves
+        self._share = self.pages_needed(window, 1, 0)  # the most that one sequence reserves
         is_short = sliding_count < count
         self._unreserved = sliding_count - pages_for(pass_tokens) if is_short else 2**62
         self._attached: dict[int, int] = {}

@@ -73,10 +73,12 @@ class Runner(PassRunner):
         # Unless the user sized the cache, it grows to keep at most one context of idle pages.
         idle_limit = pages if config.kv_cache_tokens else pages_for(self.max_len)
         idle_limit *= config.enable_prefix_caching
-        pool = PagePool(pages, idle_limit)
+        pool: PagePool
         if sliding:
             tokens = config.max_num_batched_tokens
             pool = SlidingPool(pages, idle_limit, sliding.window, sliding_pages, tokens)
+        else:
+            pool = PagePool(pages, idle_limit)
         kv = KVCacheManager(backend, pool, format)
         super().__init__(backend, kv, model.attention.kind.window)
         self.cache = kv.new_cache(model.cache_shape)

@@ -43,7 +43,7 @@ class Grammars:
 
     @functools.cached_property
     def source(self) -> Source:
-        return self._pieces(), self.end_ids, self._tokenizer.definition()
+        return self._pieces, self.end_ids, self._tokenizer.definition()
 
     def prepare(self) -> None:
         """Does ahead all that holds the GIL for a time that grows with the vocabulary."""
@@ -70,8 +70,9 @@ class Grammars:
                         sandbox.run, matchers.screen, StructuredOutputsParams(regex="a")
                     )
                     encode = functools.partial(self._tokenizer.encode, add_special_tokens=False)
-                    self.vocabulary = matchers.Vocabulary(self._pieces(), self.end_ids, encode)
+                    self.vocabulary = matchers.Vocabulary(self._pieces, self.end_ids, encode)
 
+    @functools.cached_property
     def _pieces(self) -> list[bytes]:
         return list(map(self._tokenizer.piece, range(self._vocab_size)))
 

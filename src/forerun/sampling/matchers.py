@@ -25,7 +25,7 @@ _MAX_EXACT_CHARACTERS = 1024
 
 def light_limits(lexeme_bytes: int) -> llguidance.LLParserLimits:
     """Within these, a call to a matcher takes about 0.1 ms, and 0.1 s in the worst grammars that we
-    could write. Within llguidance's own it can take a minute. A schema of 200 tools fits.
+    could write. Within llguidance's own it can take a minute. A schema of 150 tools fits.
 
     No limit counts forced text, all of which one call works out. But each of its lexemes takes an
     item, and each byte of a lexeme a state."""
