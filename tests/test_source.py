@@ -34,6 +34,7 @@ class Hub(ThreadingHTTPServer):
             "stray.safetensors": b"stray",
             "pytorch_model.bin": b"pickle",
         }
+        self.announced: str | None = None  # a commit that the API names in its place
         self.gated = False
         self.down = False
         self.failure: tuple[str, int, str] | None = None  # part of a path, a status, a message
@@ -54,7 +55,9 @@ class HubHandler(BaseHTTPRequestHandler):
             case _ if hub.failure and hub.failure[0] in self.path:
                 self.answer(hub.failure[1], message=hub.failure[2])
             case ["api", "models", "owner", "model", "revision", "main"]:
-                self.answer(200, json.dumps({"id": NAME, "sha": hub.commit}).encode())
+                self.answer(
+                    200, json.dumps({"id": NAME, "sha": hub.announced or hub.commit}).encode()
+                )
             case ["api", "models", "owner", "model", "revision", _]:
                 self.answer(404, error="RevisionNotFound")
             case ["api", "models", "owner", "model", "tree", _]:
@@ -65,6 +68,10 @@ class HubHandler(BaseHTTPRequestHandler):
                 self.answer(200, json.dumps(listing).encode())
             case ["owner", "model", "resolve", _, _] if hub.gated:
                 self.answer(401, error="GatedRepo")
+            case ["owner", "model", "resolve", revision, _] if revision not in ("main", hub.commit):
+                self.answer(404, error="RevisionNotFound")
+            case ["owner", "model", "resolve", _, name] if name not in hub.files:
+                self.answer(404, error="EntryNotFound")
             case ["owner", "model", "resolve", _, name] if "Range" in self.headers:
                 self.answer(302, location=f"/storage/{name}")  # as the hub does for large files
             case ["storage", name] if hub.obeys_ranges:
@@ -271,3 +278,8 @@ def test_json_may_start_with_a_byte_order_mark(tmp_path: Path) -> None:
 def test_malformed_json_is_named(tmp_path: Path, content: bytes) -> None:
     (tmp_path / "config.json").write_bytes(content)
     assert "config.json" in refusal(str(tmp_path))
+
+
+def test_a_mirror_whose_api_names_a_commit_that_it_lacks(hub: Hub) -> None:
+    hub.announced, hub.failure = "b" * 40, ("b" * 40, 404, "")
+    assert "w" in Checkpoint(locate(NAME))

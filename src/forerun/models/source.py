@@ -179,7 +179,7 @@ def _open_for(name: str, revision: str | None, needed: Needed) -> ModelFiles:
 
 
 def _open_repository(name: str, revision: str | None) -> ModelFiles:
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
 
     config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
     if isinstance(config, str):
@@ -187,7 +187,15 @@ def _open_repository(name: str, revision: str | None) -> ModelFiles:
             return _HubFiles(name, Path(config).parent)
         except CachedRepoTreeNotFoundError:
             revision = Path(config).parent.name  # stay with the commit that is on disk
-    snapshot = _snapshot(name, revision, allow_patterns="config.json")
+    try:
+        snapshot = _snapshot(name, revision, allow_patterns="config.json")
+    except LocalEntryNotFoundError as error:
+        # A mirror may name a newer commit than it can list. Its files say which one it has.
+        response = getattr(error.__cause__, "response", None)
+        if not (response and response.status_code == 404 and "/tree/" in response.url.path):
+            raise
+        served = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
+        snapshot = _snapshot(name, served, allow_patterns="config.json")
     try:
         return _HubFiles(name, snapshot)
     except CachedRepoTreeNotFoundError:
