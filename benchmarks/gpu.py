@@ -22,8 +22,8 @@ import torch
 from forerun import LLM, SamplingParams
 from forerun.backends.cuda import logits
 from forerun.conformance import suite
+from forerun.conformance.exactness import ScriptedSpeculator, tree
 from forerun.conformance.random_model import write_random_model
-from forerun.conformance.scripted import ScriptedSpeculator, tree
 from forerun.sampling.verify import Draft
 from shapes import SHAPES
 

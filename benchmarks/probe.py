@@ -16,7 +16,7 @@ import numpy as np
 
 from forerun import LLM
 from forerun.batch import Slot
-from forerun.pages import PAGE_TOKENS, PageTable, pages_for
+from forerun.pages import PAGE_TOKENS, PageTable
 
 _READ_BYTES = 1 << 30  # far beyond any cache
 _CHUNK = 512
@@ -36,21 +36,26 @@ class Probe:
         self.weight_bytes = runner.weight_bytes
         model = runner.model
         # A prompt's tokens skip the vocabulary, and the last layer once it has their keys.
-        layers = sum(kind.weight_count(model.hidden) for kind in model.feed_forwards[:-1])
-        self.prefill_products = layers + model.depth * model.attention.weight_count
-        self.prefill_products -= model.hidden * model.attention.heads * model.attention.head_dim
-        self.kv_bytes_per_token = runner.page_bytes // PAGE_TOKENS
-        self._written = 0
+        *others, last = model.layers
+        shape = last.attention
+        self.prefill_products = sum(layer.weight_count for layer in others) + shape.weight_count
+        self.prefill_products -= model.hidden * shape.heads * shape.head_dim
+        self.kv_bytes_per_token = runner.kv.layout.page_bytes // PAGE_TOKENS
+        self._tables: dict[int, PageTable] = {}
 
     def step_seconds(self, rows: int, context: int) -> float:
         """One whole pass over a chain, with logits for every row."""
-        self._write_cache(context + rows)
-        pages = range(pages_for(context + rows))
-        return self._time(Slot(range(100, 100 + rows), context, pages, rows, range(-1, rows - 1)))
+        table, kv = self._table_at(context), self._runner.kv
+        assert kv.reserve(table, rows)
+        return self._time(Slot(_tokens(rows), context, table.pages, rows, range(-1, rows - 1)))
 
     def prefill_seconds(self, tokens: int) -> float:
-        self._write_cache(tokens)
-        return self._time(Slot(range(100, 100 + tokens), 0, range(pages_for(tokens)), 1))
+        table, kv = PageTable(), self._runner.kv
+        ids = _tokens(tokens)
+        assert kv.allocate(table, ids)
+        seconds = self._time(Slot(ids, 0, table.pages, 1))
+        kv.free(table)
+        return seconds
 
     def take_profile(self) -> dict[str, float]:
         """Seconds in each kind of operation since the last call."""
@@ -71,16 +76,20 @@ class Probe:
         self._runner.run([slot])
         return time.perf_counter() - start
 
-    def _write_cache(self, tokens: int) -> None:
+    def _table_at(self, context: int) -> PageTable:
         """Pages that were never written all read from one page of zeros, which is too fast."""
-        if self._runner.model.sliding_group:
-            raise SystemExit("single passes cannot be timed for a model with sliding layers")
-        if not self._written:
-            self._runner.run([Slot(range(100, 100 + PAGE_TOKENS), 0, [0], 1)])
-            self._written = PAGE_TOKENS
-        places = range(self._written, pages_for(tokens) * PAGE_TOKENS)
-        self._runner.cache.copy([place % PAGE_TOKENS for place in places], places)
-        self._written = max(self._written, places.stop)
+        if context not in self._tables:
+            ids, kv, table = _tokens(context), self._runner.kv, PageTable()
+            assert kv.allocate(table, ids)
+            while chunk := ids[table.cached : table.cached + _CHUNK]:
+                self._runner.run([Slot(chunk, table.cached, table.pages, 0)])
+                kv.commit(table, ids, range(len(chunk)))
+            self._tables[context] = table
+        return self._tables[context]
+
+
+def _tokens(count: int) -> list[int]:
+    return list(range(100, 100 + count))
 
 
 class Reader:

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 
 from forerun import LLM, SamplingParams
-from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
+from forerun.cli.rows import read_cases
 from peer import FORMATS, Peer, comparison_parser, model_name
 from servers import Server, Streamed, forerun_server, peer_server, stream
 

@@ -83,10 +83,10 @@ auto field(std::vector<T> Batch::* member) {
 
 void bind_preprocess(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
-      .def("set_sliding",
+      .def("add_sliding",
            [](Batch& batch, const Batch& sliding) {
              require(sliding.tokens == batch.tokens, "the sliding batch has other tokens");
-             batch.sliding = std::make_shared<Batch>(sliding);
+             batch.sliding.push_back(Batch(sliding));
            })
       .def_ro("tree_depth", &Batch::tree_depth)
       .def_prop_ro("ids", field(&Batch::ids))
@@ -252,12 +252,11 @@ void bind_program(nb::module_& module) {
       .def("store", &Program::store)
       .def("attention",
            [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale) {
-             return program.attention(qkv, cache, layer, scale, false);
+             return program.attention(qkv, cache, layer, scale, std::nullopt);
            })
       .def("sliding_attention",
-           [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale) {
-             return program.attention(qkv, cache, layer, scale, true);
-           })
+           [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
+              size_t index) { return program.attention(qkv, cache, layer, scale, index); })
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("geglu", &Program::geglu)

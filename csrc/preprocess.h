@@ -61,8 +61,8 @@ struct Batch {
   std::vector<int32_t> pages;          // [slots, page_columns]
   std::vector<int32_t> cache_entries;  // where each token's key and value go; empty with no pages
 
-  // The same tokens with the pages and the window of sliding layers, if the model has any.
-  std::shared_ptr<const Batch> sliding;
+  // The same tokens for each window of the model's sliding layers, with those layers' pages.
+  std::vector<Batch> sliding;
 };
 
 Batch preprocess(const SlotTable& table);

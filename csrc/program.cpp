@@ -14,11 +14,10 @@ Program::Value Program::use(int value) {
   return values_[value];
 }
 
-void Program::use(const std::shared_ptr<KvCache>& cache, int layer, bool sliding) {
+void Program::use(const std::shared_ptr<KvCache>& cache, int layer, std::optional<size_t> sliding) {
   require(&cache->cpu() == cpu_.get(), "the cache belongs to another backend");
   require(layer >= 0 && layer < cache->layers(), "the cache has no such layer");
-  auto& caches = sliding ? sliding_caches_ : caches_;
-  if (std::find(caches.begin(), caches.end(), cache) == caches.end()) caches.push_back(cache);
+  caches_.emplace(cache, sliding);
 }
 
 int Program::record(const char* kind, int width, bool only_outputs, decltype(Operation::run) run) {
@@ -190,7 +189,7 @@ void Program::store(int kv, std::shared_ptr<KvCache> cache, int layer) {
 }
 
 int Program::attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
-                       bool sliding) {
+                       std::optional<size_t> sliding) {
   const Value value = use(qkv);
   use(cache, layer, sliding);
   const int query_heads = value.width / cache->head_dim() - 2 * cache->heads();
@@ -199,8 +198,8 @@ int Program::attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float
           "attention's input does not fit the cache");
   return record("attention", query_heads * cache->head_dim(), false,
                 [=, this](const Batch& batch, int, float* result) {
-                  cache->attend(layer, sliding ? *batch.sliding : batch, data(qkv), query_heads,
-                                scale, result);
+                  cache->attend(layer, sliding ? batch.sliding[*sliding] : batch, data(qkv),
+                                query_heads, scale, result);
                 });
 }
 
@@ -282,9 +281,10 @@ void Program::check(const Batch& batch, const PassInputs& inputs) const {
   for (int token = 0; vocabulary_ && token < batch.tokens; ++token)
     require(batch.ids[token] >= 0 && batch.ids[token] < vocabulary_,
             "a token id lies outside the vocabulary");
-  for (const auto& cache : caches_) cache->check(batch);
-  require(sliding_caches_.empty() || batch.sliding, "the batch has no pages for sliding layers");
-  for (const auto& cache : sliding_caches_) cache->check(*batch.sliding);
+  for (const auto& [cache, sliding] : caches_) {
+    require(!sliding || *sliding < batch.sliding.size(), "the batch has no pages for a window");
+    cache->check(sliding ? batch.sliding[*sliding] : batch);
+  }
 }
 
 double Program::run(const Batch& batch, const PassInputs& inputs, float* result,

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -42,7 +43,8 @@ class Program {
   int recall(std::shared_ptr<States> states);
   void remember(int x, std::shared_ptr<States> states);
   void store(int kv, std::shared_ptr<KvCache> cache, int layer);
-  int attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale, bool sliding);
+  int attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
+                std::optional<size_t> sliding);
   int add(int left, int right);
   int scale(int x, float factor);
   int geglu(int x);
@@ -75,7 +77,7 @@ class Program {
   };
 
   Value use(int value);
-  void use(const std::shared_ptr<KvCache>& cache, int layer, bool sliding = false);
+  void use(const std::shared_ptr<KvCache>& cache, int layer, std::optional<size_t> sliding = {});
   void check(const Batch& batch, const PassInputs& inputs) const;
   int record(const char* kind, int width, bool only_outputs, decltype(Operation::run) run);
   const float* data(int value) const { return values_[value].data; }
@@ -89,7 +91,8 @@ class Program {
   PassInputs inputs_;
   std::shared_ptr<States> recalled_, remembered_;
   int expert_layers_ = 0, experts_read_ = 0;
-  std::vector<std::shared_ptr<KvCache>> caches_, sliding_caches_;
+  // Each with its index in the batch's `sliding`.
+  std::set<std::pair<std::shared_ptr<KvCache>, std::optional<size_t>>> caches_;
   int vocabulary_ = 0;
 };
 

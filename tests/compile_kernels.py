@@ -19,10 +19,14 @@ from forerun.backends.cuda import draw
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu, Launch
 from forerun.backends.cuda.passes import BOUNDS
+from forerun.config import EngineConfig
 from forerun.conformance.checking import chunk, rowwise
 from forerun.conformance.random_model import RandomCheckpoint
-from forerun.models.family import describe
+from forerun.models.cache_layout import CacheLayout
+from forerun.models.cache_manager import KVCacheManager
+from forerun.models.loader import build_model
 from forerun.models.weights import Weights
+from forerun.pages import PagePool
 
 GPUS = {80: (108, 166_912), 86: (82, 101_376), 90: (132, 232_448)}  # multiprocessors, shared bytes
 GLM = {
@@ -65,10 +69,13 @@ def plan_model(backend, config, quantization, sizes):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         checkpoint = RandomCheckpoint(Path(folder))
-    model = describe(checkpoint)
+    model = build_model(checkpoint)
     model.declare(Weights(checkpoint, backend, quantization))
-    cache = backend.cache(model.cache_shape, "f16", 16)
-    recorded = backend.record(lambda ops: ops.linear(model.forward(ops, cache)[-1], model.output))
+    layout = CacheLayout(model.cache_specs, backend, EngineConfig(model=folder))
+    caches = KVCacheManager(backend, layout, PagePool(16, 0)).layers
+    recorded = backend.record(
+        lambda ops: ops.linear(model.hidden_states(ops, caches)[-1], model.output)
+    )
     for rows in sizes:
         recorded(chunk(backend, [0] * rows, outputs=rows))
 

@@ -4,7 +4,7 @@ import random
 from types import SimpleNamespace
 
 from forerun import LLM
-from forerun.conformance import scripted
+from forerun.conformance import exactness
 from forerun.sampling.verify import Draft
 from forerun.speculation.speculator import Speculator
 
@@ -89,9 +89,9 @@ def chain(right, wrong=0):
 
 
 def tree(max_right=8, decoys=12):
-    return scripted.tree(VOCABULARY, max_right, decoys)
+    return exactness.tree(VOCABULARY, max_right, decoys)
 
 
 def script(llm, results, shape):
-    engine_of(llm).speculator = scripted.ScriptedSpeculator(results, shape)
+    engine_of(llm).speculator = exactness.ScriptedSpeculator(results, shape)
     return llm

@@ -47,7 +47,7 @@ def ask_head(llm, tokens, path):
     [choice] = engine.scheduler.running
     choice.tokens[-1] = tokens[-1]  # not yet cached, so free to change
     reply = engine.speculator.view_of(choice)
-    engine.speculator.model.make_room([reply])
+    engine.speculator.model.allocate([reply])
     for depth in range(len(path) + 1):
         assert engine.speculator.model.guess({reply: [tuple(path[:depth])]})
     engine.abort(0)

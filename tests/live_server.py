@@ -183,9 +183,9 @@ def dictate(monkeypatch, text):
     """Makes every reply be `text`, which a random model would never write."""
     prepare = InputProcessor.prepare
 
-    def dictated(self, prompt, params, *markers, like=None):
+    def dictated(self, prompt, params, *rest, **named):
         params = dataclasses.replace(params, structured_outputs={"choice": [text]})
-        return prepare(self, prompt, params, *markers, like=like)
+        return prepare(self, prompt, params, *rest, **named)
 
     monkeypatch.setattr(InputProcessor, "prepare", dictated)
 

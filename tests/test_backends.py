@@ -21,7 +21,7 @@ from forerun.backends.cpu.backend import CpuBackend, CpuLogits
 from forerun.backends.torch import backend as portable
 from forerun.backends.torch import devices, memory
 from forerun.conformance import suite
-from forerun.models.runner import _WORKING_BYTES
+from forerun.models.cache_layout import _WORKING_BYTES
 from forerun.pages import pages_for
 from harness import SMOLLM, engine_of, essence, plain_llm, prompt
 from tiny_models import write_tiny_llama
@@ -227,7 +227,11 @@ def test_the_default_cache_leaves_room_for_a_draft_model(tmp_path, monkeypatch):
     """An accelerator's cache takes its memory at once, and here a context would take it all."""
     tiny = write_tiny_llama(tmp_path, max_position_embeddings=32768)
     full = engine_of(plain_llm(tiny, device="torch:cpu")).runner
-    free = _WORKING_BYTES + full.weight_bytes + full.page_bytes * (pages_for(full.max_len) - 1)
+    free = (
+        _WORKING_BYTES
+        + full.weight_bytes
+        + full.kv.layout.page_bytes * (pages_for(full.max_len) - 1)
+    )
     taken, cache = [], memory.DeviceMemory.cache
 
     def taking(backend, *arguments):

@@ -12,8 +12,8 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from forerun import LLM, SamplingParams
-from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
+from forerun.cli.rows import read_cases
 from forerun.engine.engine import Engine
 from harness import FAILS_MIDWAY
 

@@ -52,8 +52,8 @@ def test_after_any_step(tiny, case):
 
     for cut in range(1, len(steps)):
         before = [delta for step in steps[:cut] for delta in step]
-        earlier = pickle.loads(pickle.dumps(joined(before).choices()))
-        rest = steps_of(engine_of(second), dataclasses.replace(request, earlier=earlier))
+        prior_output = pickle.loads(pickle.dumps(joined(before).choices()))
+        rest = steps_of(engine_of(second), dataclasses.replace(request, prior_output=prior_output))
         found = joined([*before, *(delta for step in rest for delta in step)])
         assert heard(found) == heard(whole)
         assert essence(found.results.values()) == essence(whole.results.values())

@@ -206,9 +206,9 @@ def test_a_tiling_that_rounds_differently_is_not_used(monkeypatch):
 def test_warming_up_writes_nothing_and_leaves_no_step_to_plan(one_layer, monkeypatch):
     llm = plain_llm(one_layer, device="cuda", kv_cache_tokens=64)
     runner = engine_of(llm).runner
-    runner.cache.entries.fill_(3)
+    runner.kv.layers[0].cache.entries.fill_(3)
     runner.forward.warm_up(runner.backend.preprocess(SlotTable.of([])))
-    assert (runner.cache.entries == 3).all()
+    assert (runner.kv.layers[0].cache.entries == 3).all()
     monkeypatch.setattr(passes, "Planner", None)
     assert llm.generate(prompt(20), SamplingParams(seed=0, max_tokens=2))[0].outputs[0].token_ids
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from forerun import LLM
-from forerun.speculation.active_experts import ActiveExperts
-from forerun.speculation.cost import CostCurve, Load
+from forerun.speculation.cost import ActiveExperts, CostCurve, Load
 from harness import engine_of, plain_llm, prompt, simulate_time
 from test_planner import PARAMS, Oracle, target_rows
 from tiny_models import write_tiny

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from forerun import LLM, ModelError, SamplingParams
-from forerun.models.family import describe
+from forerun.models.loader import build_model
 from forerun.models.settings import Settings
 from forerun.models.source import locate
 from forerun.text import Tokenizer
@@ -164,7 +164,7 @@ def test_a_missing_expert_is_named(folders, tmp_path):
 def test_the_config_foretells_the_size(folders, family):
     tensors = load_file(folders[family] / "model.safetensors")
     stored = sum(each.numel() for name, each in tensors.items() if each.squeeze().ndim == 2)
-    assert describe(Settings(family, config_of(folders[family]))).weight_count == stored
+    assert build_model(Settings(family, config_of(folders[family]))).weight_count == stored
 
 
 def test_the_shape_of_ernie_21b_gives_its_published_size():
@@ -186,7 +186,7 @@ def test_the_shape_of_ernie_21b_gives_its_published_size():
     }
     norms, router_biases = (2 * 28 + 1) * 2560, 27 * 64
     # The hub's count for ERNIE-4.5-21B-A3B-Thinking.
-    assert describe(Settings("", config)).weight_count + norms + router_biases == 21_825_437_888
+    assert build_model(Settings("", config)).weight_count + norms + router_biases == 21_825_437_888
 
 
 def test_the_first_spelling_of_ernies_architecture(folders, tmp_path):

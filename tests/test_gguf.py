@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from forerun import LLM, ModelError, SamplingParams
 from forerun.backends.cpu import _native
 from forerun.models import weights
-from forerun.models.opening import open_checkpoint
+from forerun.models.loader import open_checkpoint
 from forerun.models.rope import read_rope
 from forerun.text import Tokenizer
 from harness import SMOLLM, engine_of, essence, plain_llm, prompt

@@ -10,8 +10,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from forerun import ModelError, OptionError
-from forerun.models.family import describe
-from forerun.models.opening import open_checkpoint
+from forerun.models.loader import build_model, open_checkpoint
 from forerun.text import Tokenizer
 from harness import plain_llm
 from tiny_gguf import convert
@@ -111,7 +110,7 @@ def test_random_damage_raises_no_other_error(model, path):
         path.write_bytes(damaged)
         try:
             checkpoint = open_checkpoint(str(path))
-            describe(checkpoint)
+            build_model(checkpoint)
             Tokenizer(checkpoint.files).encode("The sky")
         except ModelError as error:
             assert "\n" not in str(error)

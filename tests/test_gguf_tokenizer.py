@@ -5,7 +5,7 @@ from gguf import TokenType
 from tokenizers import Tokenizer as Backend
 
 from forerun import SamplingParams
-from forerun.models.opening import open_checkpoint
+from forerun.models.loader import open_checkpoint
 from forerun.text import Tokenizer
 from harness import plain_llm
 from tiny_gguf import convert

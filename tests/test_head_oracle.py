@@ -132,7 +132,7 @@ def test_eagle3_ignores_a_window_that_is_not_in_use(folder, target, tmp_path, la
 
 @pytest.mark.parametrize("variant", EAGLES)
 def test_eagle3_against_speculators(folder, target, tmp_path, variant):
-    """Opt-in, since the package pins an older transformers: see docs/speculation.md."""
+    """Opt-in, since the package pins an older transformers: see docs/internals/training.md."""
     package = pytest.importorskip("speculators")
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
     from speculators.proposals.greedy import GreedyTokenProposalConfig

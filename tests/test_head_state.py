@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from forerun import LLM
-from forerun.conformance.scripted import ScriptedSpeculator
-from forerun.speculation import draft_vocabulary
+from forerun.conformance.exactness import ScriptedSpeculator
+from forerun.speculation import autoregressive
 from harness import (
     assert_idle,
     chain,
@@ -223,8 +223,8 @@ def test_the_end_of_the_context_or_of_the_cache(case, limit):
 
 
 def test_an_mtp_head_scores_a_shortlist_of_its_targets_vocabulary(cases, monkeypatch):
-    monkeypatch.setattr(draft_vocabulary, "_MIN_COMMON", 200)
-    monkeypatch.setattr(draft_vocabulary, "_RECENT", 60)
+    monkeypatch.setattr(autoregressive, "_MIN_COMMON", 200)
+    monkeypatch.setattr(autoregressive, "_RECENT", 60)
     llm, whole = cases["ernie"].llm({}), cases["ernie"].llm()
     simulate_time(llm, row=0.005, drafter=0.01)
     seen, expected = record_logits(llm), record_logits(whole)

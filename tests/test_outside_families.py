@@ -1,5 +1,6 @@
 """Families from other packages, with the code of docs/families.md."""
 
+import dataclasses
 import re
 import sys
 import tomllib
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from forerun import LLM, ModelError
-from forerun.models import family, register
+from forerun.models import Attention, Decoder, Mlp, loader, register
 from test_oracle import tiny_errors
 from tiny_models import write_tiny
 
@@ -26,7 +27,7 @@ def seed(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def site(tmp_path, monkeypatch):
     """A folder on the path that holds the guide's module. Nothing outlives the test."""
-    monkeypatch.setattr(family, "_families", dict(family._families))
+    monkeypatch.setattr(loader, "_families", dict(loader._families))
     (tmp_path / "forerun_seed.py").write_text(MODULE)
     monkeypatch.syspath_prepend(tmp_path)
     yield tmp_path
@@ -83,3 +84,19 @@ def test_a_refusal_lists_the_outside_families(seed, site):
     register("Registered", print)
     with pytest.raises(ModelError, match=r"Installed, LlamaForCausalLM.*Registered"):
         LLM(seed)
+
+
+def test_a_subclass_with_its_own_pass_and_cache(tiny):
+    class Deeper(Decoder):
+        def forward(self, ops, cache, every_row=False):
+            spare = ops.linear(ops.embed(self.embedding), self.output)
+            ops.attention(spare, cache, self.depth, 1.0)
+            return super().forward(ops, cache, every_row)
+
+    def family(settings):
+        model = Deeper(settings, Attention(), lambda _: Mlp(settings.integer("intermediate_size")))
+        model.cache_shape = dataclasses.replace(model.cache_shape, layers=model.depth + 1)
+        return model
+
+    register("LlamaForCausalLM", family)
+    assert tiny_errors(tiny).max() < 1e-3

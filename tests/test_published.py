@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from forerun import LLM, SamplingParams
-from forerun.models.opening import open_checkpoint
+from forerun.models.loader import open_checkpoint
 from forerun.text import Tokenizer
 from forerun.text.tools import Tool, plan_chat
 from test_oracle import errors

@@ -20,9 +20,8 @@ from forerun.logprobs import Unpacker
 from forerun.replicas import registry as registry_module
 from forerun.replicas import relay as relay_module
 from forerun.replicas.driver import ReplicaDriver
-from forerun.replicas.placement import MAX_LEAD, Placement
 from forerun.replicas.registry import Registry
-from forerun.replicas.relay import NoReplica, Relay
+from forerun.replicas.relay import MAX_LEAD, NoReplica, Placement, Relay
 from forerun.replicas.replica import Replica
 from forerun.server import streams
 from harness import essence, plain_llm, prompt
@@ -47,7 +46,7 @@ class Fleet:
         return [asyncio.run(it.status()) for it in alive]
 
     async def call(self, request, name):
-        self.calls.append((name, sum(len(it.token_ids) for it in request.earlier)))
+        self.calls.append((name, sum(len(it.token_ids) for it in request.prior_output)))
         if name in self.dead:
             return
         request = pickle.loads(pickle.dumps(request))

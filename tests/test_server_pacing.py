@@ -52,7 +52,7 @@ def test_prompts_and_drafts_share_the_cap_while_a_reply_waits(
     engine.step()
     for id, length in enumerate(prompts, replies):
         add(id, length)
-    engine.scheduler.paced_rows = 40 + replies
+    engine.scheduler.paced_token_budget = 40 + replies
     assert [chunk.tokens for chunk in engine.scheduler.schedule()] == tokens
     assert engine.scheduler.spare_rows == spare_rows
 

@@ -5,9 +5,10 @@ import random
 import pytest
 
 from forerun import LLM, SamplingParams
+from forerun.backends.cpu import _native
 from forerun.backends.cpu.backend import CpuBackend
 from forerun.batch import Slot
-from forerun.models.runner import _WORKING_BYTES
+from forerun.models.cache_layout import _WORKING_BYTES
 from forerun.pages import PAGE_TOKENS, PageTable
 from forerun.sliding import SlidingPool
 from harness import assert_idle, engine_of, essence, plain_llm, prompt
@@ -111,7 +112,34 @@ def test_every_window_holds_its_own_tokens(seed):
 
 def test_a_given_cache_size_needs_only_one_window_beside_it(model, monkeypatch):
     runner = engine_of(plain_llm(model)).runner
-    needed = 128 * runner.page_bytes + SlidingPool.pages_needed(50, 1, 512) * runner._sliding_bytes
+    needed = (
+        128 * runner.kv.layout.page_bytes
+        + SlidingPool.pages_needed(50, 1, 512) * runner.kv.layout.sliding_page_bytes
+    )
     free = _WORKING_BYTES + runner.weight_bytes + needed
     monkeypatch.setattr(CpuBackend, "free_memory", lambda _: free)
     assert LLM(model, kv_cache_tokens=4096).generate(prompt(4000), PARAMS)
+
+
+def test_mistral_frees_its_pages_with_no_optional_operation(tmp_path, monkeypatch):
+    monkeypatch.delattr(_native.Program, "sliding_attention")
+    llm = LLM(
+        write_tiny("mistral", tmp_path, max_position_embeddings=4096), max_num_batched_tokens=64
+    )
+    llm.generate(prompt(3000), PARAMS)
+    kv = engine_of(llm).runner.kv
+    assert kv.layout.page_bytes == 0 and kv.pool.sliding_used < 8
+    assert cached_tokens(llm, tmp_path, ids(3000) + ids(9)) == 2976
+
+
+def test_a_paused_reply_gives_up_its_draft_models_pages_too(model):
+    llm = LLM(
+        model, speculative_config={"model": model, "adaptive": False, "num_speculative_tokens": 2}
+    )
+    engine = engine_of(llm)
+    engine.add(0, llm._driver.prepare(prompt(100), PARAMS))
+    engine.step(), engine.step()
+    pool = engine.runner.kv.draft.pool
+    assert pool.available < pool.count
+    engine.pause(0)
+    assert_idle(llm)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from forerun import SamplingParams
-from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
+from forerun.cli.rows import read_cases
 from racing.engines import Ids
 
 PREFILL_TOKENS = 512

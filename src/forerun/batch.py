@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_DRAFT_ROWS = 128  # in one slot, which is what the kernels allow
+
 
 class Slot(NamedTuple):
     """What one sequence feeds in one pass: a chunk of known tokens, or one token and its draft."""
@@ -35,7 +37,7 @@ class SlotTable:
     pages: NDArray[np.int32]
     window: int  # keys that a token sees, itself included; 0 for all
     first_seen: int  # the lowest position that any token sees
-    sliding: "SlotTable | None" = None  # the same slots, for a model's sliding layers
+    sliding: tuple["SlotTable", ...] = ()  # the same slots, for each window of a model's layers
 
     @classmethod
     def of(cls, slots: Sequence[Slot], window: int = 0, first_seen: int = 0) -> "SlotTable":
@@ -55,9 +57,10 @@ class SlotTable:
             first_seen=first_seen,
         )
 
-    def with_sliding(self, pages: Sequence[Sequence[int]], window: int) -> "SlotTable":
+    def with_sliding(self, pages: Sequence[Sequence[int]], windows: Sequence[int]) -> "SlotTable":
         """A page that lies wholly behind the window is never read, and may be any page."""
-        return replace(self, sliding=replace(self, pages=_padded(pages, np.int32), window=window))
+        own = _padded(pages, np.int32)
+        return replace(self, sliding=tuple(replace(self, pages=own, window=it) for it in windows))
 
 
 def _padded(rows: Sequence[Sequence[int]], dtype: type[np.integer]) -> NDArray[Any]:

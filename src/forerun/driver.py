@@ -11,6 +11,7 @@ from types import FrameType
 from forerun.config import EngineConfig
 from forerun.engine.engine import Event
 from forerun.engine.loading import load_engine
+from forerun.engine.loop import EngineLoop
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
 from forerun.models.weights import Progress
@@ -59,8 +60,7 @@ class Driver:
         self._max_open = 2 * config.max_num_seqs
         self._lock = threading.Lock()
         self._ids = itertools.count()
-        self._inboxes: dict[int, deque[Event]] = {}
-        self._abandoned: deque[int] = deque()
+        self._loop = EngineLoop(self.engine)
 
     def run(
         self, requests: Iterable[Request], on_failure: OnFailure | None = None
@@ -70,39 +70,34 @@ class Driver:
         index_of: dict[int, int] = {}  # of the requests that are open
 
         def add(index: int, request: Request) -> None:
-            with self._turn():
-                id = next(self._ids)
-                index_of[id], self._inboxes[id] = index, inbox
-                self.engine.add(id, request, index)
+            index_of[id := next(self._ids)] = index
+            self._loop.add(id, request, index, inbox.extend)
 
         def poll() -> Iterator[Event]:
             with self._turn():
-                for event in () if inbox else self.engine.step():
-                    self._inboxes[event.request_id].append(event)
+                if not inbox:
+                    self._loop.step()
             while inbox:
                 event = inbox.popleft()
-                index = index_of[event.request_id]
-                if event.is_last:
-                    del index_of[event.request_id], self._inboxes[event.request_id]
+                index = (
+                    index_of.pop(event.request_id) if event.is_last else index_of[event.request_id]
+                )
                 yield Event(index, event.outcome)
 
         try:
             yield from stream_requests(requests, self._max_open, add, poll, on_failure)
         finally:
-            # The garbage collector may close a generator in the middle of another's step.
-            self._abandoned.extend(index_of)
-            if not self._lock.locked():
+            for id in index_of:
+                self._loop.abort(id)
+            if not self._lock.locked():  # or the garbage collector closed this in another's step
                 with self._turn():
                     pass
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        """Sole use of the engine, with abandoned requests gone from it."""
+        """Sole use of the loop, with its commands carried out."""
         with self._lock, self._interrupts_held():
-            while self._abandoned:
-                id = self._abandoned.popleft()
-                self.engine.abort(id)
-                self._inboxes.pop(id, None)
+            self._loop.run_commands()
             yield
 
     @contextlib.contextmanager

@@ -44,7 +44,7 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())
 
 
-def describe(error: BaseException) -> str:
+def type_and_message(error: BaseException) -> str:
     """For an error that nobody expected, whose type may say more than its message."""
     return f"{type(error).__name__}: {one_line(error)[:300]}".removesuffix(": ")
 

@@ -18,7 +18,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A loaded model. `model` is a Hugging Face name or a folder; docs/api.md lists the options."""
+    """A loaded model. `model` is a Hugging Face name or a folder; see docs/options.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         settings: dict[str, Any] = {"model": model, **options}
@@ -68,9 +68,9 @@ class LLM:
             raise OptionError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
         requests: list[Request] = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            like = requests[-1] if index and own is each[index - 1] else None
+            same_params_as = requests[-1] if index and own is each[index - 1] else None
             try:
-                requests.append(self._driver.prepare(prompt, own, like=like))
+                requests.append(self._driver.prepare(prompt, own, same_params_as=same_params_as))
             except PromptError as error:
                 if len(prompts) == 1:
                     raise

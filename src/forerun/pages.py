@@ -22,6 +22,7 @@ class PageTable:
     pages: list[int] = field(default_factory=list)
     published: int = 0  # leading pages already offered to others
     digests: list[bytes] = field(default_factory=list)
+    draft: "PageTable | None" = None  # the same sequence's part of a draft model's cache
 
     def entries(self, places: Iterable[int]) -> list[int]:
         """Where in the cache the given places of the sequence lie."""

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from forerun.errors import ForerunError, describe
+from forerun.errors import ForerunError, type_and_message
 
 T = TypeVar("T")
 
@@ -183,5 +183,5 @@ def _answer(function: Callable[..., object], arguments: tuple[object, ...]) -> b
     except ForerunError as error:
         failure = error
     except BaseException as error:  # Rust's panics are no `Exception`, and cannot be pickled
-        failure = ForerunError(f"the process for grammars failed: {describe(error)}")
+        failure = ForerunError(f"the process for grammars failed: {type_and_message(error)}")
     return pickle.dumps((failure, None))

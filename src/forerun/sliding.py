@@ -3,10 +3,10 @@
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
-from forerun.batch import Slot
+from forerun.batch import MAX_DRAFT_ROWS, Slot
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable, pages_for
 
-_DRAFT_PAGES = 5  # the page being filled, and the 128 rows that a draft may have
+_DRAFT_PAGES = 1 + pages_for(MAX_DRAFT_ROWS)  # with the page that is being filled
 
 
 class SlidingPool(PagePool):
@@ -24,14 +24,14 @@ class SlidingPool(PagePool):
         super().__init__(count, idle_limit)
         self.window, self.sliding_count = window, sliding_count
         self.sliding_used = 0  # pages that have ever been written, and so take memory
-        self._share = self.pages_needed(window, 1, 0)  # the most that one sequence reserves
+        self._max_reserved = pages_for(window) + _DRAFT_PAGES  # the most that one sequence reserves
         is_short = sliding_count < count
         self._unreserved = sliding_count - pages_for(pass_tokens) if is_short else 2**62
         self._attached: dict[int, int] = {}
         self._detached: list[int] = []
-        self._windows: Counter[int] = Counter()  # for each page, those that have yet to leave it
+        self._in_windows: Counter[int] = Counter()  # for each page, those that have yet to leave it
         self._resumable: set[int] = set()  # pages that stay attached when all have left
-        self._spared: OrderedDict[int, None] = OrderedDict()  # those that did, the oldest first
+        self._retained: OrderedDict[int, None] = OrderedDict()  # those that did, the oldest first
         self._uncommitted: set[int] = set()  # attached for the latest pass's chunks
 
     @staticmethod
@@ -49,7 +49,9 @@ class SlidingPool(PagePool):
                     self._attach(page)
                     if slot.parents is None:
                         self._uncommitted.add(page)
-            assert slot.pages[self._behind(slot.cached)] in self._attached, "it was not committed"
+            assert slot.pages[self._pages_before_window(slot.cached)] in self._attached, (
+                "it was not committed"
+            )
         return [[self._attached.get(page, 0) for page in slot.pages] for slot in slots]
 
     def sliding_entries(self, entries: Iterable[int]) -> list[int]:
@@ -66,7 +68,7 @@ class SlidingPool(PagePool):
         last = (len(tokens) - 1) // PAGE_TOKENS
         # The next turn's template may rewrite the prompt's last few tokens.
         for end in (shared, max(last - 1, 0), last):
-            self._resumable.update(table.pages[self._behind(end * PAGE_TOKENS) : end])
+            self._resumable.update(table.pages[self._pages_before_window(end * PAGE_TOKENS) : end])
         return True
 
     def hits(self, table: PageTable, tokens: Sequence[int], reusable: int) -> list[int]:
@@ -74,7 +76,7 @@ class SlidingPool(PagePool):
         for end, page in enumerate(hits, 1):
             if page not in self._attached:
                 first_attached = end
-            if first_attached <= self._behind(end * PAGE_TOKENS):
+            if first_attached <= self._pages_before_window(end * PAGE_TOKENS):
                 longest = end
         return hits[:longest]
 
@@ -89,52 +91,60 @@ class SlidingPool(PagePool):
         before = table.cached
         self._uncommitted.difference_update(table.pages[before // PAGE_TOKENS : pages_for(cached)])
         super().advance(table, tokens, cached)
-        for page in table.pages[self._behind(before) : self._behind(cached)]:
+        for page in table.pages[
+            self._pages_before_window(before) : self._pages_before_window(cached)
+        ]:
             self._leave(page)
 
     def trim(self, table: PageTable, tokens: int) -> None:
         if (kept := pages_for(tokens)) < len(table.pages):
-            self._unreserved += min(len(table.pages), self._share) - min(kept, self._share)
-            for page in table.pages[max(kept, self._behind(table.cached)) :]:
+            self._unreserved += min(len(table.pages), self._max_reserved) - min(
+                kept, self._max_reserved
+            )
+            for page in table.pages[max(kept, self._pages_before_window(table.cached)) :]:
                 self._leave(page)
             super().trim(table, tokens)
 
     def release(self, table: PageTable) -> None:
-        self._resumable.update(table.pages[self._behind(table.cached) : table.published])
+        self._resumable.update(
+            table.pages[self._pages_before_window(table.cached) : table.published]
+        )
         super().release(table)
 
     def audit(self, tables: Iterable[PageTable]) -> None:
         super().audit(tables := list(tables))
-        windows = Counter(page for it in tables for page in it.pages[self._behind(it.cached) :])
+        windows = Counter(
+            page for it in tables for page in it.pages[self._pages_before_window(it.cached) :]
+        )
         written = {
             page
             for it in tables
-            for page in it.pages[self._behind(it.cached) : pages_for(it.cached)]
+            for page in it.pages[self._pages_before_window(it.cached) : pages_for(it.cached)]
         }
         if (
-            windows != self._windows
+            windows != self._in_windows
             or not written <= self._attached.keys()
-            or self._attached.keys() - windows.keys() != self._spared.keys()
+            or self._attached.keys() - windows.keys() != self._retained.keys()
             or sorted([*self._attached.values(), *self._detached]) != list(range(self.sliding_used))
         ):
             raise AssertionError("sliding pages were lost or are owned twice")
 
-    def _behind(self, cached: int) -> int:
+    def _pages_before_window(self, cached: int) -> int:
         """The leading pages that no token sees, from the start of the page being filled."""
         return max(cached // PAGE_TOKENS * PAGE_TOKENS - self.window + 1, 0) // PAGE_TOKENS
 
     def _room(self, table: PageTable) -> int:
-        has_a_window = self._share - len(table.pages) <= self._unreserved
+        has_a_window = self._max_reserved - len(table.pages) <= self._unreserved
         return self.available if has_a_window else min(self.available, self._unreserved)
 
     def _start(self, table: PageTable, shared: list[int], tokens: int) -> bool:
-        return min(pages_for(tokens), self._share) <= self._unreserved and super()._start(
+        return min(pages_for(tokens), self._max_reserved) <= self._unreserved and super()._start(
             table, shared, tokens
         )
 
     def _share_pages(self, table: PageTable, shared: list[int]) -> None:
         super()._share_pages(table, shared)
-        self._enter(table, 0, self._behind(table.cached))
+        self._enter(table, 0, self._pages_before_window(table.cached))
 
     def _publish(self, name: bytes, page: int) -> None:
         """A page that was read again takes the name of one that can no longer give a hit."""
@@ -152,18 +162,20 @@ class SlidingPool(PagePool):
 
     def _enter(self, table: PageTable, held: int, first: int) -> None:
         """The table has grown from `held` pages, and its window has those from `first` on."""
-        self._unreserved -= min(len(table.pages), self._share) - min(held, self._share)
+        self._unreserved -= min(len(table.pages), self._max_reserved) - min(
+            held, self._max_reserved
+        )
         for page in table.pages[first:]:
-            self._windows[page] += 1
-            self._spared.pop(page, None)
+            self._in_windows[page] += 1
+            self._retained.pop(page, None)
 
     def _leave(self, page: int) -> None:
-        self._windows[page] -= 1
-        if self._windows[page]:
+        self._in_windows[page] -= 1
+        if self._in_windows[page]:
             return
-        del self._windows[page]
+        del self._in_windows[page]
         if page in self._resumable and page in self._name_of and page in self._attached:
-            self._spared[page] = None
+            self._retained[page] = None
         else:
             self._detach(page)
 
@@ -173,12 +185,12 @@ class SlidingPool(PagePool):
                 self._detached.append(self.sliding_used)
                 self.sliding_used += 1
             elif not self._detached:
-                self._detach(next(iter(self._spared)))
+                self._detach(next(iter(self._retained)))
             self._attached[page] = self._detached.pop()
         return self._attached[page]
 
     def _detach(self, page: int) -> None:
         if page in self._attached:
             self._detached.append(self._attached.pop(page))
-            self._spared.pop(page, None)
+            self._retained.pop(page, None)
             self._uncommitted.discard(page)

@@ -63,7 +63,7 @@ class Vandal(Proposer):
     def cursor(self, reply):
         self.may_raise("cursor")
         if self.strikes("rewind"):
-            reply.sampler.describe(0, 0, reply.tokens[: reply.prompt_length + 1], ())
+            reply.sampler.draw_for(0, 0, reply.tokens[: reply.prompt_length + 1], ())
         if self.strikes("edit"):
             reply.tokens[-1] = 5
         return self

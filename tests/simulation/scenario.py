@@ -157,11 +157,11 @@ class Scenario:
             self._compare(id, outcomes.pop(id))
         else:
             engine.abort(id)
-            request, earlier = (
+            request, prior_output = (
                 self.cases[id].request(self.processor),
                 outcomes[id].gathered.choices(),
             )
-            engine.add(id, dataclasses.replace(request, earlier=earlier))
+            engine.add(id, dataclasses.replace(request, prior_output=prior_output))
 
     def _compare(self, id, found):
         expected, case = self.expected[id], f"{self.cases[id]}"[:1000]
@@ -210,7 +210,7 @@ class Scenario:
             rows = sum(len(slot.tokens) - slot.held for slot in slots)
             prices.now += (1 + prices.row * (rows - 1)) * (1 if is_target else prices.drafter)
             if is_target:
-                self.seen["paused planner"] += not self.engine.speculator._auto_disable.is_open
+                self.seen["paused planner"] += not self.engine.speculator._auto_disable.is_enabled
             elif slots[0].parents is None:
                 self.seen["retried model" if slots[0].outputs else "catching up"] += 1
 

@@ -146,8 +146,10 @@ class OptionalOps(Ops, Protocol):
     def geglu(self, x: Tensor) -> Tensor:
         """GELU of the left half, in its tanh form, times the right half."""
 
-    def sliding_attention(self, qkv: Tensor, cache: Cache, layer: int, scale: float) -> Tensor:
-        """`attention`, with the pages and the window of the slot table's `sliding`."""
+    def sliding_attention(
+        self, qkv: Tensor, cache: Cache, layer: int, scale: float, index: int
+    ) -> Tensor:
+        """`attention`, with the pages and the window of the slot table's `sliding[index]`."""
 
 
 class Adjustments(NamedTuple):

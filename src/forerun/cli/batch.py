@@ -12,12 +12,10 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, TextIO
 
 from forerun.cli import jsontext, results, rows, terminal
-from forerun.cli.loading import load
-from forerun.cli.origin import Origin
+from forerun.cli.loading import Scale, load
 from forerun.cli.prompts import Framing
-from forerun.cli.resuming import Journal
+from forerun.cli.resuming import Journal, Origin
 from forerun.cli.saving import ResultFile
-from forerun.cli.scaling import Scale
 from forerun.cli.tasks import PromptTask, Task
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import ForerunError, OptionError

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forerun.cli import jsontext, results, terminal
-from forerun.cli.cases import Case, read_cases
 from forerun.cli.loading import load
 from forerun.cli.prompts import Framing
+from forerun.cli.rows import Case, read_cases
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import brief, integer
 from forerun.errors import OptionError, PromptError, needing_extra
@@ -71,7 +71,7 @@ def bench(
         "concurrency": concurrency,
         **_measure(driver, _distinct_requests(driver, cases), concurrency),
     }
-    from forerun.bench.text import render
+    from forerun.bench.report import render
 
     terminal.write(jsontext.line(report) if as_json else render(report))
     if save_plot:

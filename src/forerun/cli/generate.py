@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from forerun.cli import batch, flags, scaling, terminal
+from forerun.cli import batch, flags, loading, terminal
 from forerun.cli.loading import load
 from forerun.cli.printer import ReplyPrinter
 from forerun.cli.prompts import Framing, require_text, require_utf8
@@ -33,11 +33,11 @@ def generate(
         str | None,
         typer.Option("--output", metavar="FILE", help="The results of --input. [default: stdout]"),
     ] = None,
-    replicas: scaling.Replicas = None,
-    ray_address: scaling.RayAddress = None,
+    replicas: loading.Replicas = None,
+    ray_address: loading.RayAddress = None,
 ) -> None:
     """Answer one prompt, or a file of them."""
-    framing, scale = Framing(system, raw), scaling.Scale.of(replicas, ray_address)
+    framing, scale = Framing(system, raw), loading.Scale.of(replicas, ray_address)
     if source is not None:
         if prompt is not None:
             raise OptionError("give either PROMPT or --input, not both")

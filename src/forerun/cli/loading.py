@@ -1,12 +1,31 @@
-"""Loads the engine, which no command imports until its options have been checked."""
+"""Loads an engine or starts replicas. No command imports either until its options are checked."""
 
-from typing import TYPE_CHECKING
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from forerun.cli import interrupts, terminal
+import typer
+
+from forerun.cli import interrupts, results, terminal
 from forerun.config import EngineConfig
+from forerun.errors import OptionError, needing_extra
 
 if TYPE_CHECKING:
     from forerun.driver import Driver
+    from forerun.engine.request import InputProcessor
+    from forerun.replicas.driver import ReplicaDriver
+    from forerun.replicas.relay import Relay
+
+Replicas = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=1024, help="Run N engines, on Ray.")
+]
+RayAddress = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="The Ray cluster for them. [default: a private one]"),
+]
+
+_ROW_GAP_SECONDS = 2.0  # nobody watches a row grow, and a lost replica costs only this much work
 
 
 def load(config: EngineConfig) -> "Driver":
@@ -15,3 +34,46 @@ def load(config: EngineConfig) -> "Driver":
     interrupts.make_catchable()
     with terminal.progress("Loading") as advance:
         return Driver(config, on_load=advance)
+
+
+class Scale(NamedTuple):
+    replicas: int
+    address: str | None
+
+    @classmethod
+    def of(cls, replicas: int | None, address: str | None) -> "Scale | None":
+        if replicas is None and address is not None:
+            raise OptionError("--ray-address needs --replicas")
+        if address == "" or address == "local":
+            raise OptionError("--ray-address must name a cluster; leave it out for a private one")
+        if address and "://" in address:  # Ray Client, which cannot stream, or the dashboard
+            raise OptionError(
+                "--ray-address takes the head node's HOST:PORT, or auto, and no URL; "
+                "run the command on a node of the cluster"
+            )
+        return cls(replicas, address) if replicas else None
+
+    @contextlib.contextmanager
+    def frontend(
+        self, config: EngineConfig, max_queued: int, template: str | None = None, gap: float = 0.0
+    ) -> Iterator[tuple["Relay", "InputProcessor"]]:
+        from forerun.replicas import cluster
+
+        cluster.check_device(config.device)
+        cluster.prepare(self.address)
+        with needing_extra("ray", "--replicas"):
+            from forerun.replicas.frontend import open_frontend
+        interrupts.make_catchable()  # a cluster would keep replicas that were not taken down
+        terminal.note(f"starting {results.count(self.replicas, 'replica')}")
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints its alerts, among the results
+            open_frontend(config, *self, max_queued, template, gap) as opened,
+        ):
+            yield opened
+
+    @contextlib.contextmanager
+    def driver(self, config: EngineConfig) -> Iterator["ReplicaDriver"]:
+        with self.frontend(config, sys.maxsize, gap=_ROW_GAP_SECONDS) as (relay, processor):
+            from forerun.replicas.driver import ReplicaDriver
+
+            yield ReplicaDriver(relay, processor, 2 * self.replicas * config.max_num_seqs)

@@ -10,12 +10,11 @@ from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
 from forerun.server import body
-from forerun.server.builder import ResponseBuilder
+from forerun.server.builder import ResponseBuilder, Usage
 from forerun.server.endpoints import ENDPOINTS
 from forerun.server.errors import ApiError
 from forerun.server.fields import Validator
 from forerun.server.gathering import Gathered
-from forerun.server.usage import Usage
 from forerun.server.wire import new_id
 
 _VALIDATOR = Validator()  # one for all rows, so that an unknown field is reported once

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli import jsontext, scaling, terminal
+from forerun.cli import jsontext, loading, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
 from forerun.errors import ModelError, NoTemplateError, OptionError, PromptError
@@ -52,14 +52,14 @@ def serve(
     max_queued_requests: Annotated[
         int, typer.Option(metavar="N", min=0, help="How many may wait before others get a 429.")
     ] = 256,
-    replicas: scaling.Replicas = None,
-    ray_address: scaling.RayAddress = None,
+    replicas: loading.Replicas = None,
+    ray_address: loading.RayAddress = None,
 ) -> None:
     """Serve OpenAI's API over HTTP."""
     key = _checked_key(os.environ.get(_KEY_VARIABLE) if api_key is None else api_key)
     origins = [origin for given in allowed_origins or () for origin in _origins(given)]
     template = None if chat_template is None else _read_template(chat_template)
-    scale = scaling.Scale.of(replicas, ray_address)
+    scale = loading.Scale.of(replicas, ray_address)
 
     from forerun.server.listening import Server, listen, url_of
 

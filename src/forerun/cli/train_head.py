@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forerun.cli import interrupts, terminal
-from forerun.cli.cases import read_cases
 from forerun.cli.prompts import Framing
+from forerun.cli.rows import read_cases
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import number
 from forerun.config.speculative import format_or_none

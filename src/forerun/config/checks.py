@@ -1,17 +1,23 @@
-"""Checks of single values. Each returns the value as a built-in type, or raises `OptionError`."""
+"""Checks of single values, and the frozen dataclasses whose fields each name one."""
 
+import dataclasses
 import difflib
+import functools
 import numbers
 import os
 import reprlib
+import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, dataclass_transform
 
 from forerun.errors import OptionError
 
 INT32_MAX = 2**31 - 1
 
 Check = Callable[[str, Any], Any]  # (the option's name, its value) -> the value to store
+
+
+T = TypeVar("T")
 
 
 class _Brief(reprlib.Repr):
@@ -117,3 +123,44 @@ def model_name(name: str, value: Any) -> str:
     if not isinstance(model, str) or not model or "\0" in model:
         raise refusal(name, "a folder or a Hugging Face model name", value)
     return model
+
+
+def option(check: Check, *, default: Any = dataclasses.MISSING, hash: bool | None = None) -> Any:
+    """A field. With no default it is required; otherwise None stands for the default."""
+    return dataclasses.field(default=default, hash=hash, metadata={"check": check})
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
+def options(*, aliases: Mapping[str, str] | None = None) -> Callable[[type[T]], type[T]]:
+    """`aliases` maps other spellings to fields."""
+
+    def decorate(plain: type[T]) -> type[T]:
+        cls: Any = dataclasses.dataclass(frozen=True, kw_only=True)(plain)
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        spellings = {name: name for name in fields} | dict(aliases or {})
+        store = cls.__init__
+        listed = textwrap.shorten(", ".join(fields), 240, placeholder=" ...")
+
+        @functools.wraps(store)
+        def init(self: T, /, **given: Any) -> None:
+            values: dict[str, Any] = {}
+            for key, value in given.items():
+                if key not in spellings:
+                    hint = suggestion(key, spellings) or f"; the options are {listed}"
+                    raise OptionError(f"unknown option {brief(key)}{hint}", key)
+                if value is None:
+                    continue
+                name = spellings[key]
+                value = fields[name].metadata["check"](key, value)
+                if values.setdefault(name, value) != value:
+                    both = " and ".join(k for k in given if spellings.get(k) == name)
+                    raise OptionError(f"{both} are the same option but differ; give one", key)
+            for name, field in fields.items():
+                if field.default is dataclasses.MISSING and name not in values:
+                    raise OptionError(f"{name} is required", name)
+            store(self, **values)
+
+        cls.__init__ = init
+        return plain
+
+    return decorate

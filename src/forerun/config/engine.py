@@ -3,10 +3,21 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from forerun.config.checks import boolean, integer, model_name, one_of, refusal, text
-from forerun.config.options import option, options
+from forerun.config.checks import (
+    boolean,
+    integer,
+    model_name,
+    one_of,
+    option,
+    options,
+    refusal,
+    text,
+)
 from forerun.config.speculative import SpeculativeConfig
 from forerun.errors import OptionError
+
+MAX_MODEL_LEN = 2**24
+MAX_CACHE_TOKENS = 2**30
 
 
 def _speculative_config(name: str, value: Any) -> SpeculativeConfig:
@@ -33,10 +44,10 @@ class EngineConfig:
     device: str = option(text(100), default="auto")
     threads: int | None = option(integer(1, 1024), default=None)
     # These limits leave room for sums and rounding up within the kernels' 32-bit indices.
-    max_model_len: int | None = option(integer(1, 2**24), default=None)
+    max_model_len: int | None = option(integer(1, MAX_MODEL_LEN), default=None)
     max_num_seqs: int = option(integer(1, 2**14), default=64)
     max_num_batched_tokens: int = option(integer(1, 2**20), default=512)
-    kv_cache_tokens: int | None = option(integer(1, 2**30), default=None)
+    kv_cache_tokens: int | None = option(integer(1, MAX_CACHE_TOKENS), default=None)
     kv_cache_dtype: Literal["float16", "float32"] = option(
         one_of("float16", "float32", auto="float16"), default="float16"
     )

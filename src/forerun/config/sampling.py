@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.config import checks
-from forerun.config.checks import INT32_MAX, boolean, integer, number, refusal
-from forerun.config.options import option, options
+from forerun.config.checks import INT32_MAX, boolean, integer, number, option, options, refusal
 from forerun.config.structured import StructuredOutputsParams, structured_outputs
 from forerun.errors import ModelError, OptionError
 

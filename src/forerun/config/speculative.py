@@ -2,8 +2,16 @@
 
 from typing import Any, Literal
 
-from forerun.config.checks import boolean, integer, model_name, number, one_of, refusal
-from forerun.config.options import option, options
+from forerun.config.checks import (
+    boolean,
+    integer,
+    model_name,
+    number,
+    one_of,
+    option,
+    options,
+    refusal,
+)
 from forerun.errors import OptionError
 
 MAX_SPECULATIVE_TOKENS = 63

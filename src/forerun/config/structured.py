@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.config import checks
-from forerun.config.options import option, options
+from forerun.config.checks import option, options
 from forerun.errors import OptionError
 
 MAX_GRAMMAR_LENGTH = 2**20  # characters of a schema, a regex, a grammar, or all the choices

@@ -9,6 +9,7 @@ from forerun.backends.contract import Backend, CacheShape, Floats, Format, Ops, 
 from forerun.batch import Slot, SlotTable
 from forerun.conformance import reference_ops
 from forerun.conformance.checking import close, noise, same
+from forerun.models.cache_layout import LayerCache
 from forerun.pages import PAGE_TOKENS, pages_for
 
 
@@ -42,9 +43,9 @@ class _Rig:
         )
         self.query_width, kv_width = case.heads * case.head_dim, 2 * case.kv_heads * case.head_dim
         self.width, self.scale = self.query_width + kv_width, case.head_dim**-0.5
-        operation = "sliding_attention" if case.sliding else "attention"
+        layer = LayerCache(cache, 1, 1 if case.sliding else None)
         self._attend = backend.record(
-            lambda ops: getattr(ops, operation)(ops.input(self.width), cache, 1, self.scale)
+            lambda ops: layer.attend(ops, ops.input(self.width), self.scale)
         )
 
         def store(ops: Ops) -> Tensor:
@@ -61,7 +62,7 @@ class _Rig:
         table = SlotTable.of(slots, self._case.window, self._case.first_seen)
         if self._case.sliding:  # the full layers have other pages, and no window
             table = SlotTable.of([it._replace(pages=[0] * len(it.pages)) for it in slots])
-            table = table.with_sliding([it.pages for it in slots], self._case.window)
+            table = table.with_sliding([it.pages for it in slots], [3, self._case.window])
         return self._attend(self._backend.preprocess(table), rows).numpy().copy()
 
 

@@ -15,8 +15,8 @@ from safetensors.numpy import save_file
 from forerun.backends import open_backend
 from forerun.conformance.checking import Array
 from forerun.models.checkpoint import Checkpoint, StoredTensor
-from forerun.models.family import describe
 from forerun.models.heads.mtp import MtpHead
+from forerun.models.loader import build_model
 from forerun.models.source import ModelFiles
 from forerun.models.weights import Weights
 
@@ -43,7 +43,7 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         super().__init__(ModelFiles(str(folder), folder))
         self.shapes: dict[str, tuple[int, ...]] = {}
-        model, weights = describe(self), Weights(self, open_backend("cpu", 1), None)
+        model, weights = build_model(self), Weights(self, open_backend("cpu", 1), None)
         model.declare(weights)
         if model.mtp and self.config.get("num_nextn_predict_layers"):
             MtpHead(self, model, model.mtp).declare(weights)

@@ -9,7 +9,7 @@ from forerun.backends import open_backend
 from forerun.backends.opening import missing_operations
 from forerun.conformance import attention, draws, exactness, matmul, rows
 from forerun.conformance.checking import Mismatch
-from forerun.conformance.stored import KINDS
+from forerun.conformance.matmul import KINDS
 from forerun.models.families.gemma import Gemma3
 
 Check = Callable[
@@ -43,7 +43,7 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
     checks["logprobs"] = partial(draws.check_logprobs, backend)
     for name, model in exactness.MODELS.items():
         checks[f"exactness, {name}"] = partial(exactness.check_exactness, device, threads, model)
-    if not missing_operations(backend, Gemma3.optional_operations):
+    if not missing_operations(backend, [*Gemma3.optional_operations, "sliding_attention"]):
         checks["add, scale, geglu"] = partial(rows.check_arithmetic, backend)
         checks["attention, sliding"] = partial(
             attention.check_attention, backend, attention.SLIDING

@@ -10,8 +10,8 @@ from forerun.engine.output import OutputProcessor
 from forerun.engine.recovery import Recovery, blame
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
-from forerun.engine.sequence import SequenceGroup
-from forerun.engine.step import Entry, Step
+from forerun.engine.sequence import Sequence, SequenceGroup
+from forerun.engine.step import ScheduledSeq, Step
 from forerun.errors import ForerunError
 from forerun.models.passes import PassRunner
 from forerun.models.runner import Runner
@@ -71,8 +71,7 @@ class Engine:
     def abort(self, request_id: int) -> None:
         if output := self._requests.pop(request_id, None):
             for seq in output.group.seqs:
-                self.scheduler.finish(seq)
-                self.speculator.forget(seq)
+                self._retire(seq)
 
     def pause(self, request_id: int) -> None:
         if output := self._requests.get(request_id):
@@ -92,8 +91,8 @@ class Engine:
         if step.chunks:
             with self._abandoned_on_error(step):
                 self._propose(step)
-                step.logits = self.runner.run([entry.slot for entry in step.entries])
-                step.declare_samples()
+                step.logits = self.runner.run([it.slot for it in step.scheduled])
+                step.declare_draws()
         return step
 
     def finish(self, step: Step) -> list[Event]:
@@ -107,13 +106,12 @@ class Engine:
             return []
         if not step.errors:  # or the step's time would say nothing of its rows
             self._observe(step)
-        events = [event for entry in step.entries for event in self._commit(step, entry)]
+        events = [event for it in step.scheduled for event in self._commit(step, it)]
         self.scheduler.record(step.rows, self.speculator.clock() - step.start)
         return events + self._fail(step.errors)
 
     def audit(self) -> None:
-        self.runner.kv.audit(seq.table for seq in self.scheduler.running)
-        self.speculator.audit()
+        self.runner.kv.audit([seq.table for seq in self.scheduler.running])
 
     def _schedule(self) -> Step:
         start = self.speculator.clock()
@@ -123,7 +121,9 @@ class Engine:
         if chunks := self._recovery.next_retry():
             return Step(start, chunks, 0)
         constrained = [(it.constraint, it.tokens) for it in self.scheduler.running if it.constraint]
-        if sent := [mask for constraint, tokens in constrained if (mask := constraint.ask(tokens))]:
+        if sent := [
+            mask for constraint, tokens in constrained if (mask := constraint.request_mask(tokens))
+        ]:
             concurrent.futures.wait(sent, _MASK_SECONDS)
         chunks = self.scheduler.schedule()
         if constrained and not chunks:
@@ -133,14 +133,14 @@ class Engine:
         return Step(start, chunks, self.scheduler.spare_rows)
 
     def _propose(self, step: Step) -> None:
-        """Gives each chunk its entry, with a draft that is cut to the pages that are left."""
+        """Gives each chunk its slot, with a draft that is cut to the pages that are left."""
         load = Load.of((chunk.tokens, chunk.seq.table.cached) for chunk in step.chunks)
         decoding = [chunk.seq for chunk in step.chunks if chunk.seq.decoding]
         drafts = self.speculator.propose(decoding, load, step.spare_rows)
         for chunk in step.chunks:
             if draft := drafts.get(chunk.seq):
                 rows = self.runner.kv.reserve_up_to(chunk.seq.table, len(draft.tokens))
-                step.add(chunk, draft.head(rows))
+                step.add(chunk, draft.truncated(rows))
             else:
                 step.add(chunk, Draft.empty(chunk.seq.tokens[-1]))
 
@@ -157,40 +157,47 @@ class Engine:
 
     def _observe(self, step: Step) -> None:
         verified = [
-            Verified(it.seq, it.draft, it.root_row, tuple(it.walks[it.seq].tokens))
-            for it in step.entries
+            Verified(it.seq, it.draft, it.root_row, tuple(it.accepted[it.seq].tokens))
+            for it in step.scheduled
             if it.slot.parents
         ]
-        load = Load.of((len(it.slot.tokens), it.slot.cached) for it in step.entries)
+        load = Load.of((len(it.slot.tokens), it.slot.cached) for it in step.scheduled)
         self.speculator.observe(verified, step.logits, load, self.speculator.clock() - step.start)
 
-    def _commit(self, step: Step, entry: Entry) -> list[Event]:
+    def _commit(self, step: Step, scheduled: ScheduledSeq) -> list[Event]:
         """If it fails, only its own request is torn, and that joins the step's errors."""
-        seq, request_id = entry.seq, entry.seq.group.request_id
+        seq, request_id = scheduled.seq, scheduled.seq.group.request_id
         if request_id in step.errors:
             return []
         try:
             output, now = self._requests[request_id], self.speculator.clock()
-            output.score_prompt(step.logits, entry.rows)
+            output.score_prompt(step.logits, scheduled.rows)
             deltas = [
-                output.append(one, entry.draft, walk, step.logits, entry.root_row, now)
-                for one, walk in entry.walks.items()
+                output.append(one, scheduled.draft, accepted, step.logits, scheduled.root_row, now)
+                for one, accepted in scheduled.accepted.items()
             ]
-            fed = range(len(entry.slot.tokens))
-            kept = entry.walks[seq].rows[: len(deltas[0].token_ids)] if entry.slot.parents else fed
-            self.runner.kv.commit(seq.table, seq.tokens, kept, entry.slot.first_state)
-            for other in entry.walks:
+            fed = range(len(scheduled.slot.tokens))
+            kept = (
+                scheduled.accepted[seq].rows[: len(deltas[0].token_ids)]
+                if scheduled.slot.parents
+                else fed
+            )
+            self.runner.kv.commit(seq.table, seq.tokens, kept, scheduled.slot.first_state)
+            for other in scheduled.accepted:
                 if other is not seq and not other.finish_reason:
                     self.scheduler.fork(seq, other)
             if seq.finish_reason:
-                self.scheduler.finish(seq)
-                self.speculator.forget(seq)
+                self._retire(seq)
         except Exception as error:
             step.errors[request_id] = error
             return []
         if deltas and deltas[-1].result:
             del self._requests[request_id]
         return [Event(request_id, delta) for delta in deltas]
+
+    def _retire(self, seq: Sequence) -> None:
+        self.speculator.forget(seq)
+        self.scheduler.finish(seq)
 
     def _fail(self, errors: dict[int, Exception]) -> list[Event]:
         for request_id in errors:

@@ -5,9 +5,8 @@ from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
 from forerun.engine.request import InputProcessor
 from forerun.engine.scheduler import Scheduler
-from forerun.models.family import describe
 from forerun.models.heads.head import Head
-from forerun.models.opening import open_checkpoint
+from forerun.models.loader import build_model, open_checkpoint
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
 from forerun.sampling.grammar import Grammars
@@ -24,7 +23,7 @@ def load_engine(
     """Whatever can be refused cheaply is refused before the weights are read."""
     backend = open_backend(config.device, config.threads)
     checkpoint = open_checkpoint(config.model, config.revision)
-    model = describe(checkpoint)
+    model = build_model(checkpoint)
     tokenizer = Tokenizer(checkpoint.files, chat_template)
     end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)
     found = find_drafter(config.speculative_config, checkpoint, model, tokenizer)

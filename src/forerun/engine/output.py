@@ -7,7 +7,7 @@ from forerun.backends.contract import Logits
 from forerun.engine.sequence import Sequence, SequenceGroup
 from forerun.logprobs import PackedLogprobs
 from forerun.outputs import CompletionOutput, Delta, DraftCounts, RequestOutput, TokenLogprobs
-from forerun.sampling.verify import Draft, Walk
+from forerun.sampling.verify import Accepted, Draft
 from forerun.text import TextStream, Tokenizer
 
 
@@ -29,10 +29,10 @@ class OutputProcessor:
         # All that a reply's text needs of the prompt, which may begin with many special tokens.
         opening = next(([id] for id in request.prompt_ids if tokenizer.piece(id)), [])
         self._texts = [
-            _Text(TextStream(tokenizer, opening, group.compiled.stop, request.markers))
+            _Text(TextStream(tokenizer, opening, group.compiled.stop, request.visible_special_ids))
             for _ in group.seqs
         ]
-        for delta in request.earlier:  # from another engine. The scheduler sees a preemption
+        for delta in request.prior_output:  # from another engine. The scheduler sees a preemption
             self._extend(group.seqs[delta.index], delta.token_ids)
             group.metrics.generated_tokens += len(delta.token_ids)
             group.metrics.steps += len(delta.token_ids)
@@ -51,14 +51,20 @@ class OutputProcessor:
             scored += _logprobs(logits, rows, tokens, request.params.prompt_logprobs or 0)
 
     def append(
-        self, seq: Sequence, draft: Draft, walk: Walk, logits: Logits, first_row: int, now: float
+        self,
+        seq: Sequence,
+        draft: Draft,
+        accepted: Accepted,
+        logits: Logits,
+        first_row: int,
+        now: float,
     ) -> Delta:
         is_first, top = not seq.generated, seq.params.logprobs
-        texts = self._extend(seq, walk.tokens)
-        taken, accepted = walk.tokens[: len(texts)], walk.rows[1 : len(texts) + 1]
-        self._count(draft, accepted, len(taken), now)
-        drafters: list[str | None] = [draft.drafters[row] for row in accepted]
-        rows = (first_row + row for row in walk.rows)
+        texts = self._extend(seq, accepted.tokens)
+        taken, draft_rows = accepted.tokens[: len(texts)], accepted.rows[1 : len(texts) + 1]
+        self._count(draft, draft_rows, len(taken), now)
+        drafters: list[str | None] = [draft.drafters[row] for row in draft_rows]
+        rows = (first_row + row for row in accepted.rows)
         return Delta(
             prompt_index=self._prompt_index,
             index=seq.index,

@@ -10,7 +10,7 @@ from collections import deque
 
 from forerun.batch import Slot
 from forerun.engine.scheduler import Chunk
-from forerun.errors import DeviceError, ForerunError, InsufficientMemoryError, describe
+from forerun.errors import DeviceError, ForerunError, InsufficientMemoryError, type_and_message
 from forerun.models.runner import Runner
 from forerun.pages import PageTable
 
@@ -44,14 +44,14 @@ class Recovery:
 
     def retry(self, chunks: list[Chunk], error: Exception) -> bool:
         """False if they are one token that has had its attempts."""
-        if (cause := describe(error)) != self._reported:
+        if (cause := type_and_message(error)) != self._reported:
             self._reported = cause
             _log.warning("a step failed, and is tried again in parts: %s", cause)
         if len(chunks) > 1:
             half = len(chunks) // 2
             self._retries.extendleft([(chunks[half:], 0), (chunks[:half], 0)])
         elif chunks[0].tokens > 1:
-            self._retries.appendleft(([chunks[0].head(chunks[0].tokens // 2)], 0))
+            self._retries.appendleft(([chunks[0].truncated(chunks[0].tokens // 2)], 0))
         elif self._failures + 1 < _ATTEMPTS:
             self._retries.appendleft((chunks, self._failures + 1))
         else:
@@ -70,7 +70,7 @@ class Recovery:
         except Exception as error:
             self._broken_since = self._broken_since or time.monotonic()
             if time.monotonic() - self._broken_since >= MAX_BROKEN_SECONDS:
-                raise DeviceError(f"every pass fails: {describe(error)}") from error
+                raise DeviceError(f"every pass fails: {type_and_message(error)}") from error
         finally:
             kv.free(table)
 
@@ -81,6 +81,6 @@ def blame(error: Exception) -> ForerunError:
         return error
     _log.error("a request failed", exc_info=error)
     kind = InsufficientMemoryError if isinstance(error, MemoryError) else DeviceError
-    failure = kind(f"generation failed: {describe(error)}")
+    failure = kind(f"generation failed: {type_and_message(error)}")
     failure.__cause__ = error
     return failure

@@ -44,15 +44,15 @@ class Compiled:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """With `earlier`, this is enough to continue a request on any engine like its first."""
+    """With `prior_output`, this is enough to continue a request on any engine like its first."""
 
     prompt_ids: tuple[int, ...]
     params: SamplingParams  # with nothing unset
     stop_ids: frozenset[int]
     prediction_ids: tuple[int, ...]
-    markers: frozenset[int]  # special tokens that the reply's text spells out
+    visible_special_ids: frozenset[int]  # special tokens that the reply's text spells out
     compiled: Compiled | None = field(default=None, compare=False)  # None on its way to a replica
-    earlier: Sequence[Delta] = ()  # all that each choice has been given, as one delta
+    prior_output: Sequence[Delta] = ()  # all that each choice has been given, as one delta
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,22 +72,24 @@ class InputProcessor:
         self,
         prompt: Prompt,
         params: SamplingParams,
-        markers: frozenset[int] = frozenset(),
-        like: Request | None = None,
+        visible_special_ids: frozenset[int] = frozenset(),
+        same_params_as: Request | None = None,
     ) -> Request:
-        """`like` was made from the same `params`, and the work on those is not repeated."""
+        """With `same_params_as`, the work on `params` is not repeated."""
         if not isinstance(params, SamplingParams):
             raise OptionError(f"expected SamplingParams, not {brief(params)}")
         ids = self._checked_ids(self._tokenize(prompt))
         max_tokens = self._reply_room(len(ids), params.max_tokens, params.min_tokens)
-        common = like or self._without_prompt(params)
+        common = same_params_as or self._without_prompt(params)
         resolved = copy.copy(common.params)  # `replace` would check every stop string again
         vars(resolved).update(
             seed=secrets.randbits(64) if params.seed in _RANDOM_SEEDS else params.seed,
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
         )
-        request = dataclasses.replace(common, prompt_ids=ids, params=resolved, markers=markers)
+        request = dataclasses.replace(
+            common, prompt_ids=ids, params=resolved, visible_special_ids=visible_special_ids
+        )
         return self.compile(request)
 
     def compile(self, request: Request) -> Request:

@@ -19,7 +19,7 @@ class Chunk(NamedTuple):
     tokens: int
     outputs: int  # how many of the last rows need logits
 
-    def head(self, tokens: int) -> "Chunk":
+    def truncated(self, tokens: int) -> "Chunk":
         return Chunk(self.seq, tokens, max(self.outputs - (self.tokens - tokens), 0))
 
 
@@ -30,7 +30,7 @@ class Scheduler:
     def __init__(self, kv: KVCacheManager, max_sequences: int, max_tokens: int) -> None:
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        self.paced_rows: int | None = None  # that fit a step for which replies are waiting
+        self.paced_token_budget: int | None = None  # that fit a step for which replies are waiting
         self.spare_rows = 0  # that the latest schedule left for drafts
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
@@ -41,21 +41,21 @@ class Scheduler:
     @property
     def max_prompt_tokens(self) -> int:
         """In a step for which replies are waiting."""
-        if self.paced_rows is None:
+        if self.paced_token_budget is None:
             return self.max_tokens
-        return max(_MIN_PACED_TOKENS, self.paced_rows - len(self.running))
+        return max(_MIN_PACED_TOKENS, self.paced_token_budget - len(self.running))
 
     def pace_prompts(self) -> None:
         """From now on, prompts are read in steps short enough for streams to keep moving."""
-        self.paced_rows = _MIN_PACED_TOKENS
+        self.paced_token_budget = _MIN_PACED_TOKENS
 
     def record(self, rows: int, seconds: float) -> None:
         """A small step overstates the cost of a row, so the estimate errs towards short pauses."""
-        if self.paced_rows is not None and rows >= _MIN_PACED_TOKENS // 2 and seconds > 0:
-            self.paced_rows = int(rows * _PACED_SECONDS / seconds)
+        if self.paced_token_budget is not None and rows >= _MIN_PACED_TOKENS // 2 and seconds > 0:
+            self.paced_token_budget = int(rows * _PACED_SECONDS / seconds)
 
     def add(self, group: SequenceGroup) -> None:
-        starting = group.seqs if group.request.earlier else group.seqs[:1]  # the others fork
+        starting = group.seqs if group.request.prior_output else group.seqs[:1]  # the others fork
         self.waiting.extend(seq for seq in starting if not seq.finish_reason)
 
     def fork(self, source: Sequence, seq: Sequence) -> None:

@@ -9,7 +9,7 @@ from forerun.outputs import FinishReason, Metrics, TokenLogprobs
 from forerun.pages import PageTable
 from forerun.sampling.constraint import Constraint, Lookahead
 from forerun.sampling.sampler import Sampler, seed_of_choice
-from forerun.sampling.verify import Draft, Walk, verify
+from forerun.sampling.verify import Accepted, Draft, verify
 from forerun.speculation.index import NgramIndex
 from forerun.speculation.proposer import SequenceView
 
@@ -24,7 +24,7 @@ class SequenceGroup:
         self.metrics = Metrics()
         self.sampler = Sampler(params, len(request.prompt_ids), self.compiled.biases)
         self.prompt_logprobs: list[TokenLogprobs | None] | None = (
-            None if params.prompt_logprobs is None or request.earlier else [None]
+            None if params.prompt_logprobs is None or request.prior_output else [None]
         )
         self.seqs = [Sequence(self, index) for index in range(params.n)]
 
@@ -50,8 +50,9 @@ class Sequence:
         self.length_limit = self.prompt_length + (params.max_tokens or 0)
         grammar, budget = group.compiled.grammar, group.compiled.budget
         self.constraint = Constraint(grammar, budget, self.prompt_length) if grammar else None
-        self.sampler = group.sampler.under(self.constraint)
-        self.table = PageTable(params.cache_salt)
+        self.sampler = group.sampler.with_constraint(self.constraint)
+        self.draft_table = PageTable(params.cache_salt)
+        self.table = PageTable(params.cache_salt, draft=self.draft_table)
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -73,7 +74,7 @@ class Sequence:
 
     @property
     def takes_drafts(self) -> bool:
-        return self.params.speculate and not (self.constraint and self.constraint.is_heavy)
+        return self.params.speculate and not (self.constraint and self.constraint.is_offloaded)
 
     def view(self) -> SequenceView:
         """A copy for the drafters, with a matcher of its own."""
@@ -88,29 +89,30 @@ class Sequence:
             compiled.vocab_size,
             self.params,
             self.seed,
-            self.group.sampler.under(lookahead),
+            self.group.sampler.with_constraint(lookahead),
             lookahead,
             NgramIndex(tokens, compiled.prompt),
             compiled.prediction,
             lambda: PageTable(cached=table.cached, pages=list(table.pages)),
+            self.draft_table,
         )
 
-    def ask(self, draft: Draft, logits: Logits, first_row: int) -> Callable[[int], int]:
+    def declare_draws(self, draft: Draft, logits: Logits, first_row: int) -> Callable[[int], int]:
         """Declares the draws for a draft whose logits begin at `first_row`."""
         rows = range(first_row, first_row + len(draft.tokens))
         if self.params.logprobs is not None:
             logits.foresee(rows, None, self.params.logprobs)
         return logits.draws(
             len(rows) if len(self.tokens) < self.length_limit else 0,
-            lambda row: self.sampler.describe(
+            lambda row: self.sampler.draw_for(
                 rows[row], self.seed, self.tokens, draft.path_to(row)
             ),
         )
 
-    def walk(self, draft: Draft, draws: Callable[[int], int]) -> Walk:
-        """Verifies a draft. Changes nothing."""
+    def verify(self, draft: Draft, draws: Callable[[int], int]) -> Accepted:
+        """Changes nothing."""
         if len(self.tokens) == self.length_limit:
-            return Walk([], [])
+            return Accepted([], [])
         try:
             return verify(draft, draws)
         except ModelError:

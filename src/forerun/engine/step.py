@@ -8,11 +8,11 @@ from forerun.batch import Slot
 from forerun.engine.scheduler import Chunk
 from forerun.engine.sequence import Sequence
 from forerun.errors import ForerunError
-from forerun.sampling.verify import Draft, Walk
+from forerun.sampling.verify import Accepted, Draft
 
 
 @dataclass(slots=True)
-class Entry:
+class ScheduledSeq:
     """One sequence's part of a step."""
 
     seq: Sequence
@@ -20,8 +20,8 @@ class Entry:
     slot: Slot
     rows: range  # of the logits
     # Neither has anything in mid-prompt. At the prompt's end, the whole group samples from its row.
-    samples: dict[Sequence, Callable[[int], int]] = field(default_factory=dict)
-    walks: dict[Sequence, Walk] = field(default_factory=dict)
+    draws: dict[Sequence, Callable[[int], int]] = field(default_factory=dict)
+    accepted: dict[Sequence, Accepted] = field(default_factory=dict)
 
     @property
     def root_row(self) -> int:
@@ -33,7 +33,7 @@ class Step:
     start: float
     chunks: list[Chunk]
     spare_rows: int  # for drafts
-    entries: list[Entry] = field(default_factory=list)
+    scheduled: list[ScheduledSeq] = field(default_factory=list)
     rows: int = 0  # that the model is fed
     logits: Logits = field(init=False)
     failure: Exception | None = None  # of the step as a whole, which has then changed nothing
@@ -47,25 +47,29 @@ class Step:
             tokens = seq.tokens[table.cached : table.cached + chunk.tokens]
             outputs, parents = chunk.outputs, None
         slot = Slot(tokens, table.cached, table.pages, outputs, parents, 0, self.rows)
-        first = self.entries[-1].rows.stop if self.entries else 0
-        self.entries.append(Entry(seq, draft, slot, range(first, first + outputs)))
+        first = self.scheduled[-1].rows.stop if self.scheduled else 0
+        self.scheduled.append(ScheduledSeq(seq, draft, slot, range(first, first + outputs)))
         self.rows += len(tokens)
 
-    def declare_samples(self) -> None:
+    def declare_draws(self) -> None:
         """All of them before the first is read, so that a GPU copies them back at once."""
-        for chunk, entry in zip(self.chunks, self.entries, strict=True):
-            seq, request = entry.seq, entry.seq.group.request
+        for chunk, scheduled in zip(self.chunks, self.scheduled, strict=True):
+            seq, request = scheduled.seq, scheduled.seq.group.request
             if (first := seq.group.first_unscored) is not None:
-                tokens = request.prompt_ids[first + 1 : first + 1 + len(entry.rows)]
+                tokens = request.prompt_ids[first + 1 : first + 1 + len(scheduled.rows)]
                 top = request.params.prompt_logprobs or 0
-                self.logits.foresee(entry.rows[: len(tokens)], tokens, top)
+                self.logits.foresee(scheduled.rows[: len(tokens)], tokens, top)
             if chunk.tokens == seq.uncached:
                 for one in [seq] if seq.generated else seq.group.seqs:
-                    entry.samples[one] = one.ask(entry.draft, self.logits, entry.root_row)
+                    scheduled.draws[one] = one.declare_draws(
+                        scheduled.draft, self.logits, scheduled.root_row
+                    )
 
     def verify(self) -> None:
-        for entry in self.entries:
+        for scheduled in self.scheduled:
             try:
-                entry.walks = {seq: seq.walk(entry.draft, it) for seq, it in entry.samples.items()}
+                scheduled.accepted = {
+                    seq: seq.verify(scheduled.draft, it) for seq, it in scheduled.draws.items()
+                }
             except ForerunError as error:
-                self.errors[entry.seq.group.request_id] = error
+                self.errors[scheduled.seq.group.request_id] = error

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun.backends.contract import Cache, CacheShape, Ops, Tensor
+from forerun.backends.contract import CacheShape, Ops, Tensor
+from forerun.models.cache_layout import KvSpec, LayerCache
 from forerun.models.rope import read_rope
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
@@ -22,11 +23,24 @@ class Attention:
     window: int = 0  # keys that a token sees, itself included; 0 for all
 
 
-class AttentionShape:
-    """All that a model's attention layers have in common."""
+def read_window(settings: Settings, optional: bool = False) -> int:
+    default, least = (0, 0) if optional else (None, 1)
+    return settings.integer("sliding_window", default, least, most=2**30)
 
-    def __init__(self, settings: Settings, kind: Attention, hidden: int, epsilon: float) -> None:
-        self.kind, self.hidden, self.epsilon = kind, hidden, epsilon
+
+class AttentionShape:
+    """The sizes, RoPE and window of one kind of layer. A model may have several."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        kind: Attention,
+        hidden: int,
+        epsilon: float,
+        scale: float | None = None,
+        norm_offset: float = 0.0,
+    ) -> None:
+        self.kind, self.hidden, self.epsilon, self.norm_offset = kind, hidden, epsilon, norm_offset
         self.heads = settings.integer("num_attention_heads", most=1024)
         self.kv_heads = settings.integer("num_key_value_heads", self.heads)
         self.head_dim = settings.integer("head_dim", hidden // self.heads, most=1024)
@@ -35,10 +49,12 @@ class AttentionShape:
         )
         settings.require(self.head_dim % 2 == 0, "head_dim must be even")
         self.weight_count = 2 * (self.heads + self.kv_heads) * self.head_dim * hidden
+        self.scale = scale or self.head_dim**-0.5
+        self.cache_spec = KvSpec(self.kv_heads, self.head_dim, kind.window)
         self._rope = read_rope(settings.config, self.head_dim, kind.partial_rope)
 
     def cache_shape(self, layers: int) -> CacheShape:
-        return CacheShape(layers, self.kv_heads, self.head_dim)
+        return self.cache_spec.shape(layers)
 
     def rotations(self, ops: Ops) -> Tensor:
         return ops.rotations(self._rope.frequencies, self._rope.scale)
@@ -63,15 +79,17 @@ class AttentionLayer:
         self._norms = None
         if kind.head_norms:
             norms = [weights.vector(f"{prefix}{each}_norm.weight", shape.head_dim) for each in "qk"]
-            self._norms = np.repeat(norms, [shape.heads, shape.kv_heads], axis=0)
+            self._norms = (
+                np.repeat(norms, [shape.heads, shape.kv_heads], axis=0) + shape.norm_offset
+            )
 
-    def attend(self, ops: Ops, x: Tensor, rotations: Tensor, cache: Cache, layer: int) -> Tensor:
+    def attend(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
         """Up to the output projection, which may need only some of the rows."""
         qkv = self._position(ops, self._qkv(ops, x), rotations, self._shape.heads)
-        return ops.attention(qkv, cache, layer, self._shape.head_dim**-0.5)
+        return cache.attend(ops, qkv, self._shape.scale)
 
-    def store(self, ops: Ops, x: Tensor, rotations: Tensor, cache: Cache, layer: int) -> None:
-        ops.store(self._position(ops, self._keys(ops, x), rotations, 0), cache, layer)
+    def store(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> None:
+        ops.store(self._position(ops, self._keys(ops, x), rotations, 0), cache.cache, cache.layer)
 
     def _position(self, ops: Ops, x: Tensor, rotations: Tensor, query_heads: int) -> Tensor:
         shape = self._shape

@@ -1,10 +1,11 @@
-"""The one owner of a model's cached state, and of its draft head's. Nothing else edits a pool."""
+"""The one owner of cached state: a model's, and its drafter's. Nothing else edits a pool."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-from forerun.backends.contract import Backend, Cache, CacheShape, Format
+from forerun.backends.contract import Backend, Cache, CacheShape
 from forerun.batch import Slot, SlotTable
+from forerun.models.cache_layout import CacheLayout, KvSpec, LayerCache
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable
 from forerun.sliding import SlidingPool
 
@@ -19,14 +20,22 @@ class StateGroup(Protocol):
 
 
 class KVCacheManager:
-    """One page table names a sequence's part of every group, so they cannot fall out of step."""
+    """One page table names a sequence's part of every group, so they cannot fall out of step.
 
-    def __init__(self, backend: Backend, pool: PagePool, format: Format) -> None:
-        self.pool = pool
+    A draft head is one more group. A draft model lags behind its target, so it has a pool of its
+    own, `draft`, and its tables are freed and audited with those that they belong to.
+    """
+
+    def __init__(self, backend: Backend, layout: CacheLayout, pool: PagePool) -> None:
+        self.layout, self.pool = layout, pool
+        self.draft: KVCacheManager | None = None
         self.state_groups: list[StateGroup] = []
-        self._backend, self._format = backend, format
+        self._backend = backend
+        self._sliding_pool = pool if isinstance(pool, SlidingPool) else None
         self._caches: list[Cache] = []
-        self._sliding: tuple[SlidingPool, Cache] | None = None
+        self._sliding_caches: list[Cache] = []
+        groups = {spec: iter(self._new_group(spec, count)) for spec, count in layout.groups.items()}
+        self.layers = [next(groups[spec]) for spec in layout.specs]
 
     @property
     def capacity(self) -> int:
@@ -34,20 +43,19 @@ class KVCacheManager:
         return self.pool.count * PAGE_TOKENS
 
     def new_cache(self, shape: CacheShape) -> Cache:
-        self._caches.append(self._backend.cache(shape, self._format, self.pool.count))
+        self._caches.append(self._backend.cache(shape, self.layout.format, self.pool.count))
         return self._caches[-1]
 
-    def new_sliding_cache(self, shape: CacheShape) -> Cache:
-        assert isinstance(self.pool, SlidingPool)
-        self._sliding = self.pool, self._backend.cache(shape, self._format, self.pool.sliding_count)
-        return self._sliding[1]
-
-    def with_sliding_pages(self, table: SlotTable, slots: Sequence[Slot]) -> SlotTable:
-        """For a pass that is about to run."""
-        if not self._sliding:
-            return table
-        pool, _ = self._sliding
-        return table.with_sliding(pool.attach(slots), pool.window)
+    def slot_table(self, slots: Sequence[Slot]) -> SlotTable:
+        """For a pass of the model that is about to run."""
+        layout = self.layout
+        if not self._sliding_pool:
+            return SlotTable.of(slots, layout.batch_window)
+        pages = self._sliding_pool.attach(slots)
+        if layout.other_windows:
+            return SlotTable.of(slots).with_sliding(pages, layout.other_windows)
+        slots = [slot._replace(pages=own) for slot, own in zip(slots, pages, strict=True)]
+        return SlotTable.of(slots, layout.batch_window)
 
     def prefix_hit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> int:
         """How many of `tokens[:reusable]` an empty table would start with."""
@@ -98,13 +106,30 @@ class KVCacheManager:
 
     def free(self, table: PageTable) -> None:
         self.pool.release(table)
+        if self.draft and table.draft:
+            self.draft.free(table.draft)
 
-    def audit(self, tables: Iterable[PageTable]) -> None:
+    def audit(self, tables: Sequence[PageTable]) -> None:
+        """Raises unless exactly these tables hold pages."""
         self.pool.audit(tables)
+        if self.draft:
+            self.draft.audit([table.draft for table in tables if table.draft])
+
+    def _new_group(self, spec: KvSpec, layers: int) -> list[LayerCache]:
+        layout, shape = self.layout, spec.shape(layers)
+        if self._sliding_pool and layout.is_sliding(spec):
+            cache = self._backend.cache(shape, layout.format, self._sliding_pool.sliding_count)
+            self._sliding_caches.append(cache)
+        else:
+            cache = self.new_cache(shape)
+        windows = layout.other_windows
+        sliding = windows.index(spec.window) if spec.window in windows else None
+        return [LayerCache(cache, layer, sliding) for layer in range(layers)]
 
     def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for cache in self._caches:
             cache.copy(sources, targets)
-        if self._sliding:
-            pool, cache = self._sliding
-            cache.copy(pool.sliding_entries(sources), pool.sliding_entries(targets))
+        if pool := self._sliding_pool:
+            sources, targets = pool.sliding_entries(sources), pool.sliding_entries(targets)
+            for cache in self._sliding_caches:
+                cache.copy(sources, targets)

@@ -42,6 +42,15 @@ class Settings:
             raise self._bad(key, "true or false")
         return value
 
+    def layer_types(self, usual: list[str], *supported: str) -> list[str]:
+        """Each layer's kind. `usual` has the family's own pattern, for as many layers."""
+        kinds = self._setting("layer_types", usual)
+        self.require(
+            isinstance(kinds, list) and [it in supported for it in kinds] == [True] * len(usual),
+            f"layer_types must give {' or '.join(supported)} for each of {len(usual)} layers",
+        )
+        return list(kinds)
+
     def only(self, key: str, *supported: object) -> None:
         """Refuses a setting that is present with any other value."""
         value = self.config.get(key)

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from forerun.config import EngineConfig
 from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
-from forerun.models.family import describe
-from forerun.models.opening import open_checkpoint
+from forerun.models.loader import build_model, open_checkpoint
 from forerun.replicas import identity
 from forerun.replicas.deployment import Deployment, deployed
 from forerun.replicas.registry import Registry, Report
@@ -29,7 +28,7 @@ def open_frontend(
     gap_seconds: float = 0.0,
 ) -> Iterator[tuple[Relay, InputProcessor]]:
     checkpoint = open_checkpoint(config.model, config.revision)
-    describe(checkpoint)  # which refuses an unknown family before Ray has to start
+    build_model(checkpoint)  # which refuses an unknown family before Ray has to start
     tokenizer = Tokenizer(checkpoint.files, chat_template)
     with deployed(config, replicas, address, gap_seconds) as deployment:
         reports = _first_reports(deployment)

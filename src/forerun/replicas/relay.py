@@ -5,16 +5,21 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections import Counter, OrderedDict
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 
 from forerun.engine.engine import Event
 from forerun.engine.request import Request
 from forerun.errors import ForerunError
-from forerun.replicas.placement import Placement
+from forerun.pages import PAGE_TOKENS, PageTable
 from forerun.replicas.registry import Registry
 from forerun.replicas.replica import Message
 from forerun.server.gathering import Gathered
 from forerun.server.streams import Dispatcher, Gauges
+
+MAX_LEAD = 8  # choices, over the idlest replica
+_MAX_PAGES = 1 << 16  # remembered for each replica
+
 
 # Runs a request on the named replica. It ends without a result if that replica is lost.
 Call = Callable[[Request, str], AsyncGenerator[Message, None]]
@@ -25,6 +30,40 @@ _SHUN_SECONDS = 15.0  # by when a dead replica has left the registry
 _RETRY_SECONDS = 0.2
 
 _log = logging.getLogger("forerun.replicas")
+
+
+class Placement:
+    """Each page of the prompt that a replica has seen excuses one choice of its load."""
+
+    def __init__(self) -> None:
+        self._loads: Counter[str] = Counter()
+        self._seen: dict[str, OrderedDict[bytes, None]] = {}
+
+    @contextlib.contextmanager
+    def place(
+        self, request: Request, replicas: Collection[str], shunned: Collection[str] = ()
+    ) -> Iterator[str]:
+        """The request counts as the chosen replica's load until the block ends."""
+        table, ids = PageTable(request.params.cache_salt), request.prompt_ids
+        pages = [table.digest(ids, page) for page in range(len(ids) // PAGE_TOKENS)]
+        self._seen = {name: self._seen.get(name) or OrderedDict() for name in replicas}
+
+        def cost(name: str) -> tuple[int, int, int]:
+            held = sum(page in self._seen[name] for page in pages)
+            return self._loads[name] - min(held, MAX_LEAD), -held, len(self._seen[name])
+
+        chosen = min((name for name in replicas if name not in shunned), key=cost)
+        seen = self._seen[chosen]
+        for page in reversed(pages):  # so that a prefix outlives what follows it
+            seen[page] = None
+            seen.move_to_end(page)
+        while len(seen) > _MAX_PAGES:
+            seen.popitem(last=False)
+        self._loads[chosen] += request.params.n
+        try:
+            yield chosen
+        finally:
+            self._loads -= Counter({chosen: request.params.n})
 
 
 class NoReplica(ForerunError):
@@ -110,7 +149,7 @@ class Relay(Dispatcher):
         raise NoReplica(f"no replica has been available for {WAIT_SECONDS:.0f} seconds")
 
     async def _follow(self, id: int, passage: _Passage, replica: str) -> None:
-        request = dataclasses.replace(passage.request, earlier=passage.given.choices())
+        request = dataclasses.replace(passage.request, prior_output=passage.given.choices())
         losses = passage.losses
         async with contextlib.aclosing(self._call(request, replica)) as messages:
             async for message in messages:
@@ -123,7 +162,7 @@ class Relay(Dispatcher):
                     passage.time_to_first_token = passage.time_to_first_token or elapsed
                     if delta.result:
                         del self._passages[id]
-                    if delta.result and request.earlier:  # its replica saw only the end of it
+                    if delta.result and request.prior_output:  # its replica saw only the end of it
                         delta.result.metrics.time_to_first_token = passage.time_to_first_token
                         delta.result.metrics.total_time = elapsed
                 own = (dataclasses.replace(it, prompt_index=passage.prompt_index) for it in message)

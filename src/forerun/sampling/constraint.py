@@ -47,7 +47,7 @@ class Budget:
             self._repaid_at = since + min(debt, _MAX_CHARGE) / _SHARE
 
 
-class _Forward:
+class _Matcher:
     """A matcher that only goes on, and the part of the reply and of a draft that it has taken."""
 
     def __init__(self, matcher: "LLMatcher", committed: int) -> None:
@@ -80,22 +80,22 @@ class Constraint:
     """The target's place in a grammar. `tokens` is always the prompt and reply, and only grows."""
 
     def __init__(self, grammar: Grammar, budget: Budget, prompt_length: int) -> None:
-        self.is_heavy = grammar.start is None  # its masks come from the grammar's worker
+        self.is_offloaded = grammar.start is None  # its masks come from another process
         self._grammar, self._budget, self._prompt_length = grammar, budget, prompt_length
         self._key = next(_keys)
         self._nothing: Mask = np.zeros(len(grammar.first_mask) // 4, np.uint32)
         self._known = prompt_length  # the length of the tokens that `_next` follows
         self._next: bytes | Future[bytes] = grammar.first_mask
-        self._walker: _Forward | None = None
-        self._trunk: _Forward | None = None  # at the committed tokens, once a branch was left
+        self._branch: _Matcher | None = None
+        self._committed: _Matcher | None = None  # at the committed tokens, once a branch was left
 
-    def ask(self, tokens: Sequence[int]) -> Future[bytes] | None:
+    def request_mask(self, tokens: Sequence[int]) -> Future[bytes] | None:
         """Works out the mask that follows `tokens`, or sends for it and gives its future."""
         if self._known == len(tokens):
             return None
         self._known = len(tokens)
         try:
-            if mask := self._mask_here(tokens, ()):
+            if mask := self._local_mask(tokens, ()):
                 self._next = mask
                 return None
             self._next = self._grammar.worker.mask(self._key, tokens[self._prompt_length :])
@@ -112,9 +112,9 @@ class Constraint:
         no path it waits for the mask, and no bit is set only if `check` has an error to raise."""
         if path:
             is_over = not self._grammar.end_ids.isdisjoint(path)
-            mask = None if is_over else self._mask_here(tokens, path)
+            mask = None if is_over else self._local_mask(tokens, path)
         else:
-            self.ask(tokens)
+            self.request_mask(tokens)
             if isinstance(self._next, bytes):
                 mask = self._next
             else:
@@ -129,29 +129,29 @@ class Constraint:
         if isinstance(self._next, Future):
             self._next.cancel()
             self._grammar.worker.forget(self._key)
-        self._next, self._walker, self._trunk = b"", None, None
+        self._next, self._branch, self._committed = b"", None, None
 
-    def _mask_here(self, tokens: Sequence[int], path: Sequence[int]) -> bytes | None:
-        if not self.is_heavy and not self._budget.is_spent:
+    def _local_mask(self, tokens: Sequence[int], path: Sequence[int]) -> bytes | None:
+        if not self.is_offloaded and not self._budget.is_spent:
             with self._budget:
-                place, is_allowed = self._place(tokens, path)
-                mask = place.mask() if is_allowed else None
-            if not place.matcher.is_error():
+                state, is_allowed = self._matcher_at(tokens, path)
+                mask = state.mask() if is_allowed else None
+            if not state.matcher.is_error():
                 return mask
-        self.is_heavy, self._walker, self._trunk = True, None, None
+        self.is_offloaded, self._branch, self._committed = True, None, None
         return None
 
-    def _place(self, tokens: Sequence[int], path: Sequence[int]) -> tuple[_Forward, bool]:
+    def _matcher_at(self, tokens: Sequence[int], path: Sequence[int]) -> tuple[_Matcher, bool]:
         """A backend that draws only along the kept path never leaves a branch, and copies none."""
         start = self._grammar.start
         assert start
-        self._walker = self._walker or _Forward(start, self._prompt_length)
-        if (is_allowed := self._walker.go_to(tokens, path)) is not None:
-            return self._walker, is_allowed
-        self._trunk = self._trunk or _Forward(start, self._prompt_length)
-        self._trunk.go_to(tokens, ())
-        self._walker = _Forward(self._trunk.matcher, len(tokens))
-        return self._walker, bool(self._walker.go_to(tokens, path))
+        self._branch = self._branch or _Matcher(start, self._prompt_length)
+        if (is_allowed := self._branch.go_to(tokens, path)) is not None:
+            return self._branch, is_allowed
+        self._committed = self._committed or _Matcher(start, self._prompt_length)
+        self._committed.go_to(tokens, ())
+        self._branch = _Matcher(self._committed.matcher, len(tokens))
+        return self._branch, bool(self._branch.go_to(tokens, path))
 
 
 class Lookahead:

@@ -46,12 +46,12 @@ class Sampler:
         self._penalized = self._penalties != (1.0, 0.0, 0.0)
         self._biases = biases
 
-    def under(self, constraint: Constraint | Lookahead | None) -> "Sampler":
+    def with_constraint(self, constraint: Constraint | Lookahead | None) -> "Sampler":
         sampler = copy.copy(self)
         sampler.constraint = constraint
         return sampler
 
-    def describe(self, row: int, seed: int, tokens: Sequence[int], path: Sequence[int]) -> Draw:
+    def draw_for(self, row: int, seed: int, tokens: Sequence[int], path: Sequence[int]) -> Draw:
         """The draw of the token that follows `tokens` and then the drafts in `path`."""
         position = len(tokens) + len(path)
         allowed = self.constraint.allowed(tokens, path) if self.constraint else None

@@ -22,7 +22,7 @@ class Draft(NamedTuple):
     def empty(cls, token: int) -> "Draft":
         return cls((token,), (-1,), ("",))
 
-    def head(self, rows: int) -> "Draft":
+    def truncated(self, rows: int) -> "Draft":
         return Draft(self.tokens[:rows], self.parents[:rows], self.drafters[:rows])
 
     def path_to(self, row: int) -> list[int]:
@@ -34,16 +34,16 @@ class Draft(NamedTuple):
         return path[::-1]
 
 
-class Walk(NamedTuple):
+class Accepted(NamedTuple):
     """`tokens[i]` was drawn from the logits of `rows[i]`."""
 
     rows: list[int]
     tokens: list[int]
 
 
-def verify(draft: Draft, draw_at: Callable[[int], int]) -> Walk:
+def verify(draft: Draft, draw_at: Callable[[int], int]) -> Accepted:
     children = {edge: row for row, edge in enumerate(zip(draft.parents, draft.tokens, strict=True))}
-    walk = Walk([], [])
+    accepted = Accepted([], [])
     row: int | None = 0
     while row is not None:
         token = draw_at(row)
@@ -51,7 +51,7 @@ def verify(draft: Draft, draw_at: Callable[[int], int]) -> Walk:
             break  # the reply may end before this row; if not, the next step has it for its root
         if token < 0:
             raise ModelError("the model gave logits that are not finite; its weights are broken")
-        walk.rows.append(row)
-        walk.tokens.append(token)
+        accepted.rows.append(row)
+        accepted.tokens.append(token)
         row = children.get((row, token))
-    return walk
+    return accepted

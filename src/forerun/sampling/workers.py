@@ -31,7 +31,7 @@ class Worker:
         self._ended: list[int] = []
 
     def first_mask(self) -> Future[bytes]:
-        return self._processes.ask(self, lambda process: process.first_mask)
+        return self._processes.submit(self, lambda process: process.first_mask)
 
     def mask(self, key: int, reply: Sequence[int]) -> Future[bytes]:
         """`key` names a reply, until it is given to `forget`."""
@@ -42,7 +42,7 @@ class Worker:
             with _refusing("the grammar is too ambiguous or too large to follow: it"):
                 return process.sandbox.call(Heavy.mask, key, reply, ended)
 
-        return self._processes.ask(self, call)
+        return self._processes.submit(self, call)
 
     def forget(self, key: int) -> None:
         self._ended.append(key)
@@ -79,7 +79,7 @@ class Processes:
         self._source = source
         self._start_afresh()
 
-    def ask(self, worker: Worker, call: Callable[[_Process], bytes]) -> Future[bytes]:
+    def submit(self, worker: Worker, call: Callable[[_Process], bytes]) -> Future[bytes]:
         if self._pid != os.getpid():  # a fork has none of the threads
             self._start_afresh()
         answer: Future[bytes] = Future()

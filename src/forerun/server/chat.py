@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server import logprobs
-from forerun.server.builder import ChoicesBuilder, ResponseBuilder, event
+from forerun.server.builder import ChoicesBuilder, ResponseBuilder, Usage, event
 from forerun.server.chat_request import ChatRequest, toolbox_of
 from forerun.server.conversation import TurnReader
-from forerun.server.usage import Usage
 from forerun.server.wire import Json, new_id
 from forerun.text import Tokenizer
 from forerun.text.tools import CallArguments, CallStart, ChatPlan, Content, Event, Reasoning

@@ -9,11 +9,10 @@ from forerun.config import SamplingParams
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server import limits, logprobs
-from forerun.server.builder import ChoicesBuilder, ResponseBuilder
+from forerun.server.builder import ChoicesBuilder, ResponseBuilder, Usage
 from forerun.server.errors import ApiError
 from forerun.server.fields import Many
 from forerun.server.options import ChoiceOptions, TopLogprobs
-from forerun.server.usage import Usage
 from forerun.server.wire import Json
 from forerun.text import TextStream, Tokenizer
 
@@ -56,8 +55,10 @@ def prepare(body: CompletionRequest, processor: InputProcessor, model: str) -> R
     for prompt in prompts:
         if isinstance(prompt, str):
             prompt = processor.encode(prompt, body.add_special_tokens is not False)
-        like = requests[0] if requests else None
-        requests.append(processor.prepare({"prompt_token_ids": prompt}, params, like=like))
+        same_params_as = requests[0] if requests else None
+        requests.append(
+            processor.prepare({"prompt_token_ids": prompt}, params, same_params_as=same_params_as)
+        )
     return CompletionBuilder(body, requests, processor.tokenizer, model)
 
 

@@ -10,13 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
-from forerun.server.builder import ResponseBuilder
+from forerun.server.builder import ResponseBuilder, Usage
 from forerun.server.errors import ApiError
 from forerun.server.gathering import Gathered
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, note
 from forerun.server.streams import Dispatcher
-from forerun.server.usage import Usage
 from forerun.server.wire import pieces
 
 _CHUNK_BYTES = 2**15  # which take a few milliseconds to encode

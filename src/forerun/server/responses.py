@@ -9,12 +9,11 @@ from typing import NamedTuple
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta, TokenLogprobs
 from forerun.server import logprobs
-from forerun.server.builder import ResponseBuilder, event
+from forerun.server.builder import ResponseBuilder, Usage, event
 from forerun.server.conversation import TurnReader
 from forerun.server.errors import ApiError
 from forerun.server.response_items import Answer, Call, OutputItem, Thought
 from forerun.server.responses_request import ResponseRequest
-from forerun.server.usage import Usage
 from forerun.server.wire import Json
 from forerun.text import Tokenizer
 from forerun.text.tools import CallStart, ChatPlan, Content, Event, Reasoning

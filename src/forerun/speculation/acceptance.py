@@ -54,7 +54,7 @@ class Acceptance:
         self._pooled = _Rates()
 
     def rates(self, guesses: Mapping[str, Sequence[Guess]]) -> dict[int, float]:
-        """Each guessed token's chance of being kept, if its parent is."""
+        """Each guessed token's probability of being kept, if its parent is."""
         rates = {
             token: self._pooled.estimate(names, pooled)
             for token, (names, pooled) in self._pool(guesses).items()

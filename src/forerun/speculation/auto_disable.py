@@ -12,7 +12,7 @@ class AutoDisable:
         self._totals: dict[int, tuple[float, float]] = {}
 
     @property
-    def is_open(self) -> bool:
+    def is_enabled(self) -> bool:
         return self._credit > 0
 
     def speedup(self, sequences: int) -> float:
@@ -20,9 +20,9 @@ class AutoDisable:
         work, time = self._totals.get(sequences.bit_length(), (1.0, 1.0))
         return max(1.0, work / time)
 
-    def rest(self) -> None:
+    def record_plain_step(self) -> None:
         """A step went by with no speculation."""
-        if not self.is_open:
+        if not self.is_enabled:
             self._credit += _RETRY_SHARE
 
     def record(self, sequences: int, gained: float, spent: float) -> None:

@@ -1,20 +1,21 @@
 """A small model that drafts through the same pre-process, kernels and pages as the target."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Self
 
-from forerun.batch import Slot
+from forerun.batch import MAX_DRAFT_ROWS, Slot
+from forerun.config.engine import MAX_CACHE_TOKENS
 from forerun.models.runner import Runner
-from forerun.pages import PageTable
-from forerun.speculation.draft_vocabulary import DraftVocabulary
-from forerun.speculation.model_proposer import ModelProposer, Progress
-from forerun.speculation.proposer import Path, SequenceView
+from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState, DraftVocabulary
+from forerun.speculation.proposer import Path, SequenceView, Setup
 
 
-class DraftModelProposer(ModelProposer):
+class DraftModelProposer(AutoregressiveProposer):
     name = "draft_model"
     runner: Runner
     reads_prompts = True
-    _max_rows = 128  # as the kernels allow
+    _max_rows = MAX_DRAFT_ROWS
 
     def __init__(self, runner: Runner, target: Runner, chunk_tokens: int, is_pruned: bool) -> None:
         model, size = runner.model, target.model.vocab_size
@@ -24,29 +25,46 @@ class DraftModelProposer(ModelProposer):
         self.relative_size = runner.active_bytes / target.active_bytes
         self.chunk_tokens = chunk_tokens
         self._max_len = runner.max_len
+        target.kv.draft = runner.kv
+
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        if not setup.draft_model:
+            return None
+        (checkpoint, model), config, target = setup.draft_model, setup.config, setup.target
+        quantization, tokens = setup.options.quantization, config.kv_cache_tokens
+        own = dataclasses.replace(
+            config,
+            model=checkpoint.files.name,
+            quantization=None if quantization == "none" else quantization or "int8",
+            max_model_len=min(target.max_len, model.max_positions),
+            kv_cache_tokens=tokens and min(tokens + MAX_DRAFT_ROWS, MAX_CACHE_TOKENS),
+        )
+        runner = Runner(checkpoint, model, target.backend, own, setup.on_load)
+        return cls(runner, target, config.max_num_batched_tokens, setup.options.adaptive)
 
     def uncomputed(self, seq: SequenceView) -> int | None:
         if len(seq.tokens) > min(self.runner.max_len, self.runner.kv.capacity):
-            self.forget(seq)
+            self._evict(seq)
             return None
-        table = self._settled(seq).table
+        table = self._commit_accepted(seq).table
         if table.pages:
             return len(seq.tokens) - table.cached
         hit = self.runner.kv.prefix_hit(table, seq.tokens, len(seq.tokens) - 1)
         return len(seq.tokens) - hit
 
-    def make_room(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
+    def allocate(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
         """Those that got pages for their tokens, at the cost of any that are not among them."""
-        placed = [seq for seq in seqs if self._place(seq)]
+        placed = [seq for seq in seqs if self._allocate(seq)]
         if len(placed) < len(seqs):
-            for other in self._progress.keys() - set(seqs):
-                self.forget(other)
-            placed = [seq for seq in seqs if self._place(seq)]
+            for other in self._states.keys() - set(seqs):
+                self._evict(other)
+            placed = [seq for seq in seqs if self._allocate(seq)]
         return placed
 
     def read(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
-        progress, tokens = self._settled(seq), seq.tokens
-        table = progress.table
+        state, tokens = self._commit_accepted(seq), seq.tokens
+        table = state.table
         end = table.cached + count
         chunk = self._embeddable(tokens[table.cached : end])
         slot = Slot(chunk, table.cached, table.pages, scored)
@@ -54,41 +72,39 @@ class DraftModelProposer(ModelProposer):
         self.runner.kv.commit(table, tokens, range(count))
         places = range(end - scored + 1, end + 1)
         draws = [
-            seq.sampler.describe(row, seq.seed, tokens[:at], ()) for row, at in enumerate(places)
+            seq.sampler.draw_for(row, seq.seed, tokens[:at], ()) for row, at in enumerate(places)
         ]
         draw_at = logits.draws(scored, draws.__getitem__)
         return [draw_at(row) == tokens[at] for row, at in enumerate(places)]
 
     def forget(self, seq: SequenceView) -> None:
-        if seq in self._progress:
-            try:
-                self._settled(seq)  # for the next turn's prefix hit
-            finally:
-                self.runner.kv.free(self._progress.pop(seq).table)
+        if seq in self._states:
+            self._commit_accepted(seq)  # for the next turn's prefix hit
+            del self._states[seq]
 
-    def audit(self) -> None:
-        self.runner.kv.audit(progress.table for progress in self._progress.values())
+    def _evict(self, seq: SequenceView) -> None:
+        self.forget(seq)
+        self.runner.kv.free(seq.draft_table)
 
-    def _settled(self, seq: SequenceView) -> Progress:
+    def _commit_accepted(self, seq: SequenceView) -> DraftState:
         """Keeps the rows of the last draft that turned out to be the reply, and drops the rest."""
-        if seq not in self._progress:
-            self._progress[seq] = Progress(PageTable(seq.params.cache_salt))
-        progress = self._progress[seq]
-        if progress.row_of:
-            table = progress.table
+        if seq not in self._states:
+            self._states[seq] = DraftState(seq.draft_table)
+        state = self._states[seq]
+        if state.row_of and (table := state.table).pages:  # or it has been preempted
             path: Path = ()
-            rows = list(range(progress.row_of[()] + 1))
-            for token in seq.tokens[progress.known :]:
-                if (path := (*path, token)) not in progress.row_of:
+            rows = list(range(state.row_of[()] + 1))
+            for token in seq.tokens[state.known :]:
+                if (path := (*path, token)) not in state.row_of:
                     break
-                rows.append(progress.row_of[path])
+                rows.append(state.row_of[path])
             del rows[len(seq.tokens) - 1 - table.cached :]  # the last token's logits are needed
             self.runner.kv.commit(table, seq.tokens, rows)
-            progress.drop_rows()
-        return progress
+        state.drop_rows()
+        return state
 
-    def _place(self, seq: SequenceView) -> bool:
-        table = self._settled(seq).table
+    def _allocate(self, seq: SequenceView) -> bool:
+        table = self._commit_accepted(seq).table
         self._note_tokens(seq)
         return self.runner.kv.allocate(table, seq.tokens, len(seq.tokens) - 1)
 

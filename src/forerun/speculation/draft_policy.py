@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from forerun.speculation.cost import CostCurve, Load
-from forerun.speculation.model_proposer import MAX_PREFIX, ModelProposer
 from forerun.speculation.planner import Plan, Prices, plan_by_price
-from forerun.speculation.proposer import Path, SequenceView
+from forerun.speculation.proposer import MAX_PREFIX, Path, Proposer, SequenceView
 from forerun.speculation.tree import Node, Tree
 
 _RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
-_AUDITION_TOKENS = 16
+_TRIAL_TOKENS = 16
 _HOPEFUL_AGREEMENT = 0.85
 _SECOND_GUESS = 0.3  # of the first guess's misses, which the second catches
 _USUAL_REPLY = 64  # tokens that a reply is expected to go on for, until it has run longer
@@ -32,7 +31,7 @@ class Agreement:
 
 
 class DraftPolicy:
-    def __init__(self, model: ModelProposer, max_passes: int, clock: Callable[[], float]) -> None:
+    def __init__(self, model: Proposer, max_passes: int, clock: Callable[[], float]) -> None:
         self.model = model
         self.reading_seconds = 0.0  # in this step, catching up
         self._max_passes = max_passes
@@ -116,7 +115,7 @@ class DraftPolicy:
     def _catch_up(self, worthwhile: dict[SequenceView, Tree]) -> dict[Tree, int]:
         """The trees that the model is ready to guess for, each with its count of unread tokens."""
         ready, budget = {}, self.model.chunk_tokens  # so that no step stalls the batch for long
-        for seq in self.model.make_room(list(worthwhile)):
+        for seq in self.model.allocate(list(worthwhile)):
             uncomputed = self.model.uncomputed(seq) or 0
             if uncomputed > MAX_PREFIX and (count := min(uncomputed - 1, budget)):
                 self._read(seq, uncomputed, count)
@@ -178,30 +177,30 @@ class DraftPolicy:
         for tree in trees:
             seq, uncomputed = tree.seq, self.model.uncomputed(tree.seq) or 0
             if not self.model.reads_prompts:
-                return self._audition(tree, size * target.seconds(_reading(seq, 1, 1)))
+                return self._trial_guess(tree, size * target.seconds(_reading(seq, 1, 1)))
             if (
-                min(uncomputed - 1, len(seq.tokens) - seq.prompt_length) >= _AUDITION_TOKENS
+                min(uncomputed - 1, len(seq.tokens) - seq.prompt_length) >= _TRIAL_TOKENS
                 and size * target.seconds(_reading(seq, uncomputed, uncomputed))
                 <= self._retry_seconds
-                and self.model.make_room([seq])
+                and self.model.allocate([seq])
             ):
                 self._costs = CostCurve()
                 self._agreement.doubt()
                 while uncomputed > 1:
                     # The short chunk goes first, so that the last one is the one to score.
                     count = (uncomputed - 2) % self.model.chunk_tokens + 1
-                    scored = min(count, _AUDITION_TOKENS) if count == uncomputed - 1 else 0
+                    scored = min(count, _TRIAL_TOKENS) if count == uncomputed - 1 else 0
                     for right in self._read(seq, uncomputed, count, scored):
                         self._agreement.record(right)
                     uncomputed -= count
                 self._retry_seconds -= self.reading_seconds
                 return
 
-    def _audition(self, tree: Tree, likely_seconds: float) -> None:
+    def _trial_guess(self, tree: Tree, likely_seconds: float) -> None:
         """A head cannot be scored on past tokens, so it guesses one, which `learn` scores."""
         if tree.max_depth and likely_seconds <= self._retry_seconds:
             start = self._clock()
-            self.model.make_room([tree.seq])
+            self.model.allocate([tree.seq])
             guesses = self.model.guess({tree.seq: [()]})
             seconds = self._clock() - start
             self._retry_seconds -= seconds

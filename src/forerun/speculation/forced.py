@@ -1,10 +1,10 @@
 """Tokens that a reply's grammar forces: drafts that cannot be wrong."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from forerun.sampling.verify import Draft
-from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
+from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView, Setup
 
 
 class _Place(NamedTuple):
@@ -20,6 +20,10 @@ class _Place(NamedTuple):
 
 class GrammarProposer(Proposer):
     name = "grammar"
+
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        return cls() if setup.is_planned else None
 
     def cursor(self, seq: SequenceView) -> _Place | None:
         return _Place(seq, ()) if seq.grammar else None

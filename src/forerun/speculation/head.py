@@ -1,28 +1,66 @@
 """Drafts from an MTP or EAGLE-3 head."""
 
 from collections.abc import Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
-from forerun.backends.contract import Logits
-from forerun.batch import Slot
+from forerun.backends.contract import Backend, Floats, Logits
+from forerun.batch import Slot, SlotTable
+from forerun.models.heads import hints
+from forerun.models.heads.head import Head
 from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.runner import Runner
-from forerun.pages import PAGE_TOKENS, PageTable
-from forerun.speculation.draft_vocabulary import DraftVocabulary
-from forerun.speculation.model_proposer import ModelProposer, Progress
-from forerun.speculation.ngram_features import NgramFeatures
-from forerun.speculation.proposer import Path, SequenceView
+from forerun.pages import PAGE_TOKENS, PageTable, pages_for
+from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState, DraftVocabulary
+from forerun.speculation.proposer import Path, SequenceView, Setup
+
+_MAX_KEPT = 4096
+_AT_ONCE = 128
 
 
-class HeadProposer(ModelProposer):
+class NgramFeatures:
+    def __init__(self, head: Head, centre: Floats, backend: Backend) -> None:
+        self._centre, self._epsilon, self._backend = centre, head.target.epsilon, backend
+        self._lookup = backend.record(lambda ops: ops.embed(head.output))
+        self._directions: dict[int, Floats] = {}  # kept, so that few passes wait for a lookup
+
+    def rows(self, tokens: Sequence[int], paths: Sequence[Path]) -> Floats:
+        """Matches are sought in `tokens` alone, and not in the paths that follow them."""
+        text = np.array(tokens[-hints.REACH :], np.int64)
+        last = [*[-1] * hints.TAIL, *tokens[-hints.TAIL :]]
+        tails = np.array([[*last, *path][-hints.TAIL :] for path in paths])
+        votes = hints.vote(text, tails, np.full(len(paths), len(text) - 1))
+        if not len(votes.rows):
+            return np.zeros((len(paths), len(self._centre)), np.float32)
+        ids, which = np.unique(votes.tokens, return_inverse=True)
+        shares = np.zeros((len(paths), len(ids)), np.float32)
+        np.add.at(shares, (votes.rows, which), votes.shares)
+        # Not a matrix product, whose threads would compete with the engine's.
+        rows: Floats = np.einsum("rt,tw->rw", shares, self._directions_of(ids.tolist()))
+        return rows
+
+    def _directions_of(self, ids: list[int]) -> Floats:
+        known = self._directions
+        if len(known) > _MAX_KEPT:
+            known.clear()
+        missing = [it for it in ids if it not in known]
+        for first in range(0, len(missing), _AT_ONCE):
+            some = missing[first : first + _AT_ONCE]
+            table = SlotTable.of([Slot(some, 0, range(pages_for(len(some))), 0)])
+            rows = self._lookup(self._backend.preprocess(table)).numpy() - self._centre
+            rows /= np.sqrt(np.square(rows).mean(1, keepdims=True) + self._epsilon)
+            known.update(zip(some, rows, strict=True))
+        return np.array([known[it] for it in ids])
+
+
+class HeadProposer(AutoregressiveProposer):
     """The target's passes keep the head's cache up to date, so it lacks only the newest token.
     Its own rows go past the reply's cached length, where the target then overwrites them, and
     on into pages that it borrows while it drafts."""
 
     runner: HeadRunner
     _max_rows = MAX_HEAD_ROWS
-    reads_prompts = False
 
     def __init__(self, runner: HeadRunner, target: Runner, is_pruned: bool) -> None:
         head, size = runner.head, target.model.vocab_size
@@ -40,26 +78,25 @@ class HeadProposer(ModelProposer):
         passed = target.head_bytes + self._vocabulary.matrix.bytes
         self.relative_size = passed / target.active_bytes
 
-    def uncomputed(self, seq: SequenceView) -> int:
-        return 1
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        target = setup.target
+        return cls(target.head, target, setup.options.adaptive) if target.head else None
 
-    def make_room(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
+    def allocate(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
         for index, seq in enumerate(seqs):
             table = seq.copy_table()
             self._borrowed.append((table, len(table.pages) * PAGE_TOKENS))
-            if seq not in self._progress:
-                self._progress[seq] = Progress(table)
-            self._progress[seq].table = table
-            self._progress[seq].drop_rows()
-            self._progress[seq].first_state = index * MAX_HEAD_ROWS
+            if seq not in self._states:
+                self._states[seq] = DraftState(table)
+            self._states[seq].table = table
+            self._states[seq].drop_rows()
+            self._states[seq].first_state = index * MAX_HEAD_ROWS
             self._note_tokens(seq)
         return list(seqs)
 
-    def read(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
-        raise AssertionError("a head has no prompt to read")
-
     def forget(self, seq: SequenceView) -> None:
-        self._progress.pop(seq, None)
+        self._states.pop(seq, None)
 
     def end_proposal(self) -> None:
         while self._borrowed:

@@ -1,10 +1,10 @@
 """Prompt lookup: guess that the text goes on as it did when these tokens last occurred."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from forerun.speculation.index import NgramIndex
 from forerun.speculation.matches import match_length
-from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
+from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView, Setup
 
 _DEFAULT_SIZES = (1, 4)
 _LONGEST_COUNTED = 32  # a longer match says no more
@@ -88,6 +88,14 @@ class NgramProposer(Proposer):
         shortest = shortest or _DEFAULT_SIZES[0]
         self.ngram_sizes: range = range(shortest, (longest or max(shortest, _DEFAULT_SIZES[1])) + 1)
         self._lookups: dict[SequenceView, _Lookup] = {}
+
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        options = setup.options
+        extends = options.mtp_strategy == "with_ngram"
+        if not (setup.asks_for(cls.name) or extends):
+            return None
+        return cls(options.min_ngram_size, options.max_ngram_size, extends)
 
     def cursor(self, seq: SequenceView) -> _Match | _Extension | None:
         if seq not in self._lookups:

@@ -7,10 +7,10 @@ from itertools import count
 from typing import NamedTuple
 
 from forerun.speculation.cost import Array
-from forerun.speculation.model_proposer import MAX_PREFIX, ModelProposer
+from forerun.speculation.proposer import MAX_PREFIX, Proposer
 from forerun.speculation.tree import Node, Tree
 
-_MIN_CHANCE = 0.01
+_MIN_PROBABILITY = 0.01
 # A drafter's passes run in the hard stretches of a text, where a token saves far more time than in
 # the copied runs that raise the going rate.
 _MAX_SPEEDUP_FOR_PASSES = 1.5
@@ -26,22 +26,24 @@ class Prices:
     def __init__(self, extra_seconds: Array, plain_rate: float, speedup: float = 1) -> None:
         self.pass_rate = plain_rate * min(speedup, _MAX_SPEEDUP_FOR_PASSES)  # tokens a second
         self.totals: list[float] = (extra_seconds * plain_rate * speedup).tolist()  # by rows
-        # The least chance that can pay after each count of rows is the best price of any run of
-        # further rows, since the first row of a tile is dear and the rest are cheap.
-        self.bars = [math.inf] * len(self.totals)
+        # The least probability that can pay after each count of rows is the best price of any run
+        # of further rows, since the first row of a tile is dear and the rest are cheap.
+        self.thresholds = [math.inf] * len(self.totals)
         run_end = list(range(len(self.totals)))
         for rows in reversed(range(len(self.totals) - 1)):
             end = rows + 1
-            while (each := (self.totals[end] - self.totals[rows]) / (end - rows)) > self.bars[end]:
+            while (each := (self.totals[end] - self.totals[rows]) / (end - rows)) > self.thresholds[
+                end
+            ]:
                 end = run_end[end]
-            self.bars[rows], run_end[rows] = each, end
+            self.thresholds[rows], run_end[rows] = each, end
 
 
 class Plan(NamedTuple):
     nodes: dict[Tree, list[Node]]  # parents first
     rows: int
     tokens: float  # that the drafts should add
-    threshold: float  # the chance that another node would need to get in
+    threshold: float  # the probability that another node would need to get in
 
 
 def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
@@ -60,10 +62,8 @@ def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
         _, _, node, tree = heapq.heappop(frontier)
         if not room[tree]:
             continue
-        if node.probability < max(
-            prices.bars[len(taken)], _MIN_CHANCE
-        ):  # and no later node is likelier
-            break
+        if node.probability < max(prices.thresholds[len(taken)], _MIN_PROBABILITY):
+            break  # no later node is likelier
         room[tree] -= 1
         taken.append((tree, node))
         tokens += node.probability
@@ -77,12 +77,15 @@ def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
         nodes[tree].append(node)
     weakest = taken[best_rows - 1][1].probability if best_rows else math.inf
     return Plan(
-        nodes, best_rows, best_tokens, max(min(prices.bars[best_rows], weakest), _MIN_CHANCE)
+        nodes,
+        best_rows,
+        best_tokens,
+        max(min(prices.thresholds[best_rows], weakest), _MIN_PROBABILITY),
     )
 
 
 def plan_chains(
-    trees: Sequence[Tree], max_rows: int, model: ModelProposer | None, model_steps: int
+    trees: Sequence[Tree], max_rows: int, model: Proposer | None, model_steps: int
 ) -> dict[Tree, list[Node]]:
     """For `"adaptive": false`: each tree's first guesses, as far as its limits go.
 
@@ -108,7 +111,7 @@ def plan_chains(
     return chains
 
 
-def _first(tree: Tree, tip: Node, leader: ModelProposer | None) -> Node | None:
+def _first(tree: Tree, tip: Node, leader: Proposer | None) -> Node | None:
     children = list(tree.open(tip))
     if leader:
         own = tip.guesses[leader.name][:1]
@@ -116,8 +119,8 @@ def _first(tree: Tree, tip: Node, leader: ModelProposer | None) -> Node | None:
     return children[0] if children else None
 
 
-def _caught_up(model: ModelProposer, trees: Sequence[Tree]) -> list[Tree]:
-    placed = model.make_room([tree.seq for tree in trees if model.uncomputed(tree.seq)])
+def _caught_up(model: Proposer, trees: Sequence[Tree]) -> list[Tree]:
+    placed = model.allocate([tree.seq for tree in trees if model.uncomputed(tree.seq)])
     for seq in placed:
         while (uncomputed := model.uncomputed(seq) or 0) > MAX_PREFIX:
             model.read(seq, min(uncomputed - 1, model.chunk_tokens))

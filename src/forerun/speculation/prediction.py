@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import Self
 
 from forerun.speculation.index import NgramTable
 from forerun.speculation.matches import Match, Matches, match_length
-from forerun.speculation.proposer import Proposer, SequenceView
+from forerun.speculation.proposer import Proposer, SequenceView, Setup
 
 _SIZES = (1, 2, 4)  # of the n-grams that are indexed
 _AHEAD, _BEHIND = 4, 2  # occurrences of each that are tried, from where the place was lost
@@ -72,6 +73,10 @@ class PredictionProposer(Proposer):
 
     def __init__(self) -> None:
         self._alignments: dict[SequenceView, _Alignment] = {}
+
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        return cls() if setup.is_planned else None
 
     def cursor(self, seq: SequenceView) -> Matches | None:
         if not seq.prediction:

@@ -1,18 +1,25 @@
 """What a drafter provides, and what it may see."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from forerun.backends.contract import Logits
-from forerun.config import SamplingParams
+from forerun.config import EngineConfig, SamplingParams, SpeculativeConfig
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.model import Model
+from forerun.models.passes import PassRunner
+from forerun.models.runner import Runner
+from forerun.models.weights import Progress
 from forerun.pages import PageTable
 from forerun.sampling.constraint import Lookahead
 from forerun.sampling.sampler import Sampler
 from forerun.sampling.verify import Draft
 from forerun.speculation.index import NgramIndex, NgramTable
 
-# A token, and the drafter's own estimate of the chance that it comes next.
+MAX_PREFIX = 16  # uncomputed tokens that may ride along with a draft's first pass
+
+# A token, and the drafter's own estimate of the probability that it comes next.
 Guess = tuple[int, float]
 # The drafted tokens between the reply's end and a node.
 Path = tuple[int, ...]
@@ -34,6 +41,7 @@ class SequenceView:
     ngrams: NgramIndex
     prediction: NgramTable | None
     copy_table: Callable[[], PageTable]  # of its pages in the target's cache
+    draft_table: PageTable  # its pages in a draft model's, which the engine may free between steps
 
 
 class ProposerError(Exception):
@@ -59,17 +67,71 @@ class Checked(NamedTuple):
     drawn: Sequence[int]
 
 
+class Setup(NamedTuple):
+    """What a drafter is loaded from."""
+
+    config: EngineConfig
+    target: Runner
+    draft_model: tuple[Checkpoint, Model] | None
+    on_load: Progress | None
+
+    @property
+    def options(self) -> SpeculativeConfig:
+        return self.config.speculative_config
+
+    @property
+    def is_planned(self) -> bool:
+        """The planner shapes the drafts, and may add what a request itself foretells."""
+        return self.options.method != "naive" and self.options.adaptive
+
+    def asks_for(self, name: str) -> bool:
+        """With no method, every lookup runs, unless a draft's length is fixed."""
+        return self.options.method == name or (not self.options.method and self.options.adaptive)
+
+
 class Proposer:
-    """Every drafter's contract. One that looks its guesses up gives a cursor, and one that runs
-    passes is a `ModelProposer`, which the planner asks for a level of the tree at a time."""
+    """Every drafter's contract. It overrides what it needs, and is listed in `loading.PROPOSERS`.
+
+    Guesses that cost next to nothing come through a `cursor`. Those that take a pass come from
+    `guess`, which the planner calls only while it should pay. No drafter is told of a rejection
+    or a preemption: it works out its state from the sequence's tokens.
+    """
 
     name: str
-    relative_size = 0.0  # its cost: the size of its pass over the target's, or 0 for a lookup
     ngram_sizes: Sequence[int] = ()  # that it looks up in `SequenceView.ngrams`
+    runner: PassRunner | None = None  # if it runs passes, as one drafter of an engine may
+    relative_size = 0.0  # its cost: the size of its pass over the target's
+    reads_prompts = False  # has a cache of its own to fill, and so may fall behind
+    chunk_tokens = 1  # the most that it reads in one step
+
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        """None if the options do not call for it."""
+        return cls() if setup.asks_for(cls.name) else None
 
     def cursor(self, seq: SequenceView) -> Cursor | None:
         """The view from the sequence's end, valid until it grows."""
         return None
+
+    def uncomputed(self, seq: SequenceView) -> int | None:
+        """The tokens that it has yet to read, the newest included; None if it cannot hold them."""
+        return 1
+
+    def allocate(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
+        """Comes before a step's passes. Gives the sequences that it has room for."""
+        return list(seqs)
+
+    def read(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
+        """Reads `count` uncomputed tokens, short of the last. For the final `scored` of them,
+        tells whether it would have guessed the token that came next."""
+        return []
+
+    def guess(
+        self, wanted: Mapping[SequenceView, Sequence[Path]]
+    ) -> dict[SequenceView, list[list[Guess]]]:
+        """What follows each path, in one pass. A path's parent comes before it, in this call or an
+        earlier one of this step. A sequence whose tree has no more room is left out."""
+        return {}
 
     def end_proposal(self) -> None:
         """Comes before the target's pass, however the drafting ended."""
@@ -79,6 +141,3 @@ class Proposer:
 
     def forget(self, seq: SequenceView) -> None:
         """The sequence has finished or was aborted."""
-
-    def audit(self) -> None:
-        """Raises if it has lost a page."""

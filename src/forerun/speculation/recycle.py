@@ -10,7 +10,7 @@ from forerun.backends.contract import GREEDY, Draw, Logits
 from forerun.speculation.proposer import Checked, Guess, Proposer, SequenceView
 
 _GUESSES = 4
-_MIN_CHANCE = 0.03
+_MIN_PROBABILITY = 0.03
 _MAX_ENTRIES = 1 << 15
 # How much of a remembered probability holds in a new context, by the tokens that they share.
 _TRUST_IN_PAIR, _TRUST_IN_ONE = 0.7, 0.35
@@ -52,7 +52,7 @@ class RecycleProposer(Proposer):
             previous = draft.tokens[draft.parents[row]] if row else seq.tokens[-2]
             for context in (previous, None):
                 key = (seq.params.cache_salt, context, draft.tokens[row])
-                self._table[key] = [guess for guess in guesses if guess[1] > _MIN_CHANCE]
+                self._table[key] = [guess for guess in guesses if guess[1] > _MIN_PROBABILITY]
                 self._table.move_to_end(key)
         while len(self._table) > _MAX_ENTRIES:
             self._table.popitem(last=False)

@@ -1,6 +1,5 @@
 """Speculation as the engine sees it: ask for drafts, and say what came of them."""
 
-import contextlib
 import logging
 import time
 from collections import defaultdict
@@ -9,15 +8,13 @@ from typing import NamedTuple, Protocol
 
 from forerun.backends.contract import Logits
 from forerun.config import SamplingParams, SpeculativeConfig
-from forerun.errors import describe
+from forerun.errors import type_and_message
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.active_experts import ActiveExperts
 from forerun.speculation.auto_disable import AutoDisable
-from forerun.speculation.cost import CostCurve, Load
+from forerun.speculation.cost import ActiveExperts, CostCurve, Load
 from forerun.speculation.draft_policy import DraftPolicy
 from forerun.speculation.forced import forced_drafts
-from forerun.speculation.model_proposer import ModelProposer
 from forerun.speculation.planner import Prices, plan_by_price, plan_chains
 from forerun.speculation.proposer import Checked, Proposer, ProposerError, SequenceView
 from forerun.speculation.tree import Node, Tree
@@ -27,7 +24,7 @@ _DEFAULT_CEILING = 31
 _log = logging.getLogger("forerun.speculation")
 
 
-class Source(Protocol):
+class TargetSequence(Protocol):
     """A sequence in the engine. It hashes by identity, and drafters see only its `view`."""
 
     tokens: list[int]
@@ -43,7 +40,7 @@ class Source(Protocol):
 class Verified(NamedTuple):
     """As `Checked`, with the sequence itself."""
 
-    source: Source
+    target: TargetSequence
     draft: Draft
     first_row: int
     drawn: tuple[int, ...]
@@ -62,8 +59,8 @@ class Speculator:
     ) -> None:
         self.config = config
         self.drafters = drafters
-        self.model = model = next((it for it in drafters if isinstance(it, ModelProposer)), None)
-        self.runners = [model.runner] if model else []
+        self.model = model = next((it for it in drafters if it.runner), None)
+        self.runners = [it.runner for it in drafters if it.runner]
         self.clock = clock
         self._ceiling = config.num_speculative_tokens or _DEFAULT_CEILING
         self._max_passes = config.num_model_steps or self._ceiling
@@ -73,14 +70,14 @@ class Speculator:
         self._auto_disable = AutoDisable()
         # Sampling keeps fewer guesses than greedy decoding, so each is calibrated apart.
         self._acceptance: dict[bool, Acceptance] = defaultdict(Acceptance)
-        self._views: dict[Source, SequenceView] = {}
-        self._trees: dict[Source, Tree] = {}
+        self._views: dict[TargetSequence, SequenceView] = {}
+        self._trees: dict[TargetSequence, Tree] = {}
         self._plain_load = Load(0, 0, 0)
         self._proposing_seconds = 0.0
 
     def propose(
-        self, sources: Sequence[Source], load: Load, spare_rows: int
-    ) -> dict[Source, Draft]:
+        self, targets: Sequence[TargetSequence], load: Load, spare_rows: int
+    ) -> dict[TargetSequence, Draft]:
         """Drafts for the decoding sequences of a step that carries `load` without them."""
         self._trees, self._plain_load, self._proposing_seconds = {}, load, 0.0
         if self._policy:
@@ -89,15 +86,15 @@ class Speculator:
             return {}
         drafters = self.drafters
         try:
-            drafts = self._propose(sources, load, spare_rows)
+            drafts = self._propose(targets, load, spare_rows)
         except Exception as error:
             self._blame(error)
             return {}
         finally:
             self._tell(drafters, lambda drafter: drafter.end_proposal())
         return {
-            source: draft._replace(tokens=(source.tokens[-1], *draft.tokens[1:]))
-            for source, draft in drafts.items()
+            target: draft._replace(tokens=(target.tokens[-1], *draft.tokens[1:]))
+            for target, draft in drafts.items()
         }
 
     def observe(
@@ -107,29 +104,25 @@ class Speculator:
         if not self.drafters:
             return
         if not self._trees and load.rows == len(verified):
-            self._auto_disable.rest()  # and does no other work, so that a pause costs nothing
+            self._auto_disable.record_plain_step()  # and no more, so that a pause costs nothing
             return
         try:
             self._observe(verified, logits, load, seconds)
         except Exception as error:
             self._blame(error)
 
-    def forget(self, source: Source) -> None:
-        self._trees.pop(source, None)
-        if source.params.speculate and self.drafters:
-            seq = self.view_of(source)
+    def forget(self, target: TargetSequence) -> None:
+        self._trees.pop(target, None)
+        if target.params.speculate and self.drafters:
+            seq = self.view_of(target)
             self._tell(self.drafters, lambda drafter: drafter.forget(seq))
-        self._views.pop(source, None)
+        self._views.pop(target, None)
 
-    def audit(self) -> None:
-        for drafter in self.drafters:
-            drafter.audit()
-
-    def view_of(self, source: Source) -> SequenceView:
-        if seq := self._views.get(source):
-            seq.tokens += source.tokens[len(seq.tokens) :]
+    def view_of(self, target: TargetSequence) -> SequenceView:
+        if seq := self._views.get(target):
+            seq.tokens += target.tokens[len(seq.tokens) :]
             return seq
-        return self._views.setdefault(source, source.view())
+        return self._views.setdefault(target, target.view())
 
     def _tell(self, drafters: Sequence[Proposer], call: Callable[[Proposer], None]) -> None:
         for drafter in drafters:
@@ -139,13 +132,12 @@ class Speculator:
                 self._switch_off(drafter.name, error)
 
     def _switch_off(self, name: str, error: BaseException) -> None:
-        _log.warning("the %s drafter is switched off, since it raised %s", name, describe(error))
+        _log.warning(
+            "the %s drafter is switched off, since it raised %s", name, type_and_message(error)
+        )
         self._trees = {}
         self.drafters = [drafter for drafter in self.drafters if drafter.name != name]
         if self.model and self.model.name == name:
-            for seq in self._views.values():
-                with contextlib.suppress(Exception):  # it gives its pages back regardless
-                    self.model.forget(seq)
             self.model = self._policy = None
 
     def _blame(self, error: Exception) -> None:
@@ -159,25 +151,25 @@ class Speculator:
                 self._switch_off(drafter.name, error)
 
     def _propose(
-        self, sources: Sequence[Source], load: Load, spare_rows: int
-    ) -> dict[Source, Draft]:
-        willing = {source: self.view_of(source) for source in sources if source.takes_drafts}
+        self, targets: Sequence[TargetSequence], load: Load, spare_rows: int
+    ) -> dict[TargetSequence, Draft]:
+        willing = {target: self.view_of(target) for target in targets if target.takes_drafts}
         if not willing:
             return {}
-        if not self._auto_disable.is_open:
+        if not self._auto_disable.is_enabled:
             forced = forced_drafts(willing.values(), spare_rows, self._ceiling)
-            return {source: forced[seq] for source, seq in willing.items() if seq in forced}
+            return {target: forced[seq] for target, seq in willing.items() if seq in forced}
         start = self.clock()
-        self._trees = {source: self._plant(seq) for source, seq in willing.items()}
+        self._trees = {target: self._new_tree(seq) for target, seq in willing.items()}
         trees = list(self._trees.values())
         max_rows = min(spare_rows, self._ceiling * len(trees))
         if self.config.adaptive:
-            chosen = self._plan(trees, sources, load, max_rows)
+            chosen = self._plan(trees, targets, load, max_rows)
         else:
             chosen = plan_chains(trees, max_rows, self.model, self._max_passes)
         drafts = {
-            source: tree.draft(nodes)
-            for source, tree in self._trees.items()
+            target: tree.draft(nodes)
+            for target, tree in self._trees.items()
             if (nodes := chosen.get(tree))
         }
         self._proposing_seconds = self.clock() - start
@@ -187,8 +179,8 @@ class Speculator:
         self, verified: Sequence[Verified], logits: Logits, load: Load, seconds: float
     ) -> None:
         start = self.clock()
-        for source, draft, first_row, drawn in verified:
-            if tree := self._trees.get(source):
+        for target, draft, first_row, drawn in verified:
+            if tree := self._trees.get(target):
                 self._learn(tree, Checked(tree.seq, draft, first_row, drawn), logits)
         if not self.config.adaptive:
             return
@@ -198,15 +190,15 @@ class Speculator:
             spent -= self._policy.reading_seconds  # an investment that later steps repay
             self._policy.end_step(seconds)
         if not self._trees:
-            self._auto_disable.rest()
+            self._auto_disable.record_plain_step()
             return
         spent += self._costs.seconds(load) - self._costs.seconds(self._plain_load)
         kept = sum(len(one.drawn) - 1 for one in verified)
-        plain = _decodes([one.source for one in verified])
+        plain = _decodes([one.target for one in verified])
         saved, step = kept * self._token_seconds(plain), self._costs.seconds(plain)
         self._auto_disable.record(len(verified), saved / step, spent / step)
 
-    def _plant(self, seq: SequenceView) -> Tree:
+    def _new_tree(self, seq: SequenceView) -> Tree:
         cursors = {}
         for drafter in self.drafters:
             try:
@@ -218,7 +210,7 @@ class Speculator:
         return Tree(seq, cursors, acceptance, self._ceiling)
 
     def _plan(
-        self, trees: Sequence[Tree], seqs: Sequence[Source], load: Load, max_rows: int
+        self, trees: Sequence[Tree], seqs: Sequence[TargetSequence], load: Load, max_rows: int
     ) -> dict[Tree, list[Node]]:
         plain = _decodes(seqs)
         # Steps that all carry drafts cannot tell the drafts' cost from the rest.
@@ -260,6 +252,6 @@ class Speculator:
                 self._policy.learn(tree, checked.drawn)
 
 
-def _decodes(seqs: Sequence[Source]) -> Load:
+def _decodes(seqs: Sequence[TargetSequence]) -> Load:
     """Without the prompts that share the step, which take their time either way."""
     return Load.of((1, len(seq.tokens)) for seq in seqs)

@@ -9,14 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from forerun.config import SpeculativeConfig
 from forerun.speculation.index import fingerprint, fingerprints
 from forerun.speculation.matches import Match, Matches, match_length
-from forerun.speculation.proposer import Guess, Proposer, SequenceView
+from forerun.speculation.proposer import Guess, Proposer, SequenceView, Setup
 
 _SIZES = (6, 3, 2, 1)  # of the n-grams that are indexed, in the order in which they are tried
 _MAX_MATCHES = 12
@@ -131,6 +131,10 @@ class SuffixProposer(Proposer):
         self._least_share = config.suffix_decoding_min_token_prob
         max_replies = config.suffix_decoding_max_cached_requests
         self._memory = _Memory(max_replies) if max_replies else None
+
+    @classmethod
+    def load(cls, setup: Setup) -> Self | None:
+        return cls(setup.options) if setup.asks_for(cls.name) else None
 
     def cursor(self, seq: SequenceView) -> Matches | _Floored | None:
         tokens, longest = seq.tokens, min(self._depth, 24)

@@ -12,7 +12,7 @@ class Node:
 
     def __init__(self, path: Path, cursors: dict[str, Cursor]) -> None:
         self.path = path
-        self.rate = 1.0  # the chance of being kept if its parent is
+        self.rate = 1.0  # the probability of being kept if its parent is
         self.probability = 1.0  # of being kept
         self.cursors = cursors  # its parent's, until it is opened
         self.guesses: dict[str, Sequence[Guess]] = {}  # each drafter's, for its children
@@ -34,7 +34,7 @@ class Tree:
         self._acceptance = acceptance
 
     def open(self, node: Node) -> Iterable[Node]:
-        """The node's children, with their chances."""
+        """The node's children, with their probabilities."""
         if node.children is None:
             if len(node.path) >= self.max_depth:
                 return ()
@@ -58,7 +58,7 @@ class Tree:
         def descend(node: Node, row: int) -> None:
             children = [child for child in (node.children or {}).values() if child in wanted]
             for child in sorted(children, key=lambda child: -child.rate):
-                rows.append((child.path[-1], row, _max_confident(node, child.path[-1])))
+                rows.append((child.path[-1], row, _most_confident(node, child.path[-1])))
                 descend(child, len(rows) - 1)
 
         descend(self.root, 0)
@@ -102,7 +102,7 @@ class Tree:
         return children
 
 
-def _max_confident(node: Node, token: int) -> str:
+def _most_confident(node: Node, token: int) -> str:
     votes = (
         (own, name) for name, guesses in node.guesses.items() for at, own in guesses if at == token
     )

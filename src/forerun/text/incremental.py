@@ -55,10 +55,10 @@ class TextStream:
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         stop: StopStrings | None = None,
-        markers: Collection[int] = (),
+        visible_special_ids: Collection[int] = (),
     ) -> None:
-        """`markers` are special tokens to spell out."""
-        self._markers = markers
+        """`visible_special_ids` are special tokens to spell out."""
+        self._markers = visible_special_ids
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stop = stop

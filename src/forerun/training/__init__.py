@@ -1,1 +1,1 @@
-"""Makes a draft head from a model's own replies. docs/training.md gives the recipe's reasons."""
+"""Makes a draft head from a model's own replies. docs/internals/training.md gives the recipe."""

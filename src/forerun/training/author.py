@@ -10,8 +10,7 @@ from forerun.config import SamplingParams
 from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
 from forerun.training import openings
-from forerun.training.recording import MAX_TOKENS
-from forerun.training.replies import Conversation, Turn
+from forerun.training.replies import MAX_TOKENS, Conversation, Turn
 
 GREEDY = SamplingParams(temperature=0, repetition_penalty=1, max_tokens=96)
 _USER = SamplingParams(temperature=1.0, min_p=0.02, top_p=1.0, top_k=0, min_tokens=4, max_tokens=96)

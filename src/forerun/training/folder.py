@@ -11,8 +11,7 @@ from typing import Any
 
 from forerun.config.checks import brief
 from forerun.errors import ForerunError
-from forerun.models.heads import fingerprint
-from forerun.models.heads.trained import VERSION, VERSION_KEY
+from forerun.models.heads.trained import VERSION, VERSION_KEY, fingerprint_matches
 
 _PARTIAL = ".partial"
 
@@ -68,7 +67,7 @@ class Folder:
     def check(self, config: dict[str, Any]) -> None:
         """Refuses a folder that holds another job than this one."""
         stored = self.stored_config() or config
-        if not fingerprint.matches(stored.get("fingerprint"), config["fingerprint"]):
+        if not fingerprint_matches(stored.get("fingerprint"), config["fingerprint"]):
             raise TrainingError(
                 f"{self.path} holds a head for another model, {brief(stored.get('target'))}; "
                 "give a new folder"

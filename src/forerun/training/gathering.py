@@ -14,8 +14,7 @@ from forerun.training import shards
 from forerun.training.author import GREEDY, Author
 from forerun.training.clock import Clock
 from forerun.training.folder import Folder, TrainingError
-from forerun.training.recording import MAX_ROWS, RecordingRunner
-from forerun.training.replies import Conversation, Sample, converse
+from forerun.training.replies import MAX_ROWS, Conversation, RecordingRunner, Sample, converse
 
 HELD_OUT = 48  # prompts
 _FIRST_WAVE, _AT_ONCE = 4, 64

@@ -6,10 +6,8 @@ from typing import Any
 import torch
 
 from forerun.config import EngineConfig
-from forerun.models.family import describe
-from forerun.models.heads.fingerprint import fingerprint
-from forerun.models.heads.trained import ARCHITECTURE, VERSION, VERSION_KEY
-from forerun.models.opening import open_checkpoint
+from forerun.models.heads.trained import ARCHITECTURE, VERSION, VERSION_KEY, fingerprint
+from forerun.models.loader import build_model, open_checkpoint
 
 WINDOW = 512  # a head is never asked to look further back than it was trained to
 _COMMON_IDS = 8192  # that the engine scores, with those that a request holds
@@ -19,11 +17,11 @@ _SLAB_ROWS = 4096
 class Target:
     def __init__(self, config: EngineConfig) -> None:
         self._checkpoint = open_checkpoint(config.model, config.revision)
-        self.model = describe(self._checkpoint)
+        self.model = build_model(self._checkpoint)
 
     def head_config(self) -> dict[str, Any]:
         """One narrow Llama layer, whatever the model's family."""
-        model, shape = self.model, self.model.attention
+        model, shape = self.model, self.model.layers[-1].attention
         kv_heads = max(1, round(model.hidden / (4 * shape.head_dim)))
         return {
             "architectures": [ARCHITECTURE],

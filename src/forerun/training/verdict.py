@@ -14,8 +14,7 @@ from forerun.outputs import DraftCounts
 from forerun.speculation.loading import load_speculator
 from forerun.training.author import GREEDY
 from forerun.training.clock import Clock
-from forerun.training.recording import MAX_TOKENS
-from forerun.training.replies import Sample
+from forerun.training.replies import MAX_TOKENS, Sample
 
 DEPTH = 3
 _AT_ONCE = 8

@@ -21,7 +21,7 @@ class Batch:
     output_rows: _Int32s
     ancestors: _Int32s
     cache_entries: _Int32s
-    def set_sliding(self, sliding: Batch) -> None: ...
+    def add_sliding(self, sliding: Batch) -> None: ...
 
 def preprocess(
     fed: _Int32s,

@@ -160,8 +160,8 @@ class CpuBackend:
 
     def preprocess(self, table: SlotTable) -> _native.Batch:
         batch = pack(table)
-        if table.sliding:
-            batch.set_sliding(pack(table.sliding))
+        for sliding in table.sliding:
+            batch.add_sliding(pack(sliding))
         return batch
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CpuPass:

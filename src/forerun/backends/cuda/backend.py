@@ -26,19 +26,26 @@ class CudaBackend(DeviceMemory):
         self.isa = gpu.name
         self.tilings = Tilings(gpu)
         self._packed = Packed.with_room(_TABLE_WORDS, BOUNDS[-1], gpu.device)
-        self._sliding = Packed.with_room(_TABLE_WORDS, BOUNDS[-1], gpu.device)
+        self._sliding: list[Packed] = []
 
     def preprocess(self, table: SlotTable) -> CudaBatch:
         with self.gpu.current():
             self._packed = pack(table, self._packed)
-            if table.sliding:
-                self._sliding = pack(table.sliding, self._sliding)
+            self._make_room_for(len(table.sliding))
+            for index, own in enumerate(table.sliding):
+                self._sliding[index] = pack(own, self._sliding[index])
         tokens, outputs = int(table.fed.sum()), int(table.outputs.sum())
-        return CudaBatch(self._packed, self._sliding, tokens, outputs)
+        return CudaBatch(self._packed, tuple(self._sliding), tokens, outputs)
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CudaPass:
         tape = self._tape(forward)
+        windows = [step.arguments[-1] for step in tape.steps if step.name == "sliding_attention"]
+        self._make_room_for(max(windows, default=-1) + 1)
         recorded = CudaPass(self.gpu, self.tilings, tape)
         if self.gpu.is_real and any(step.name == "embed" for step in tape.steps):  # a whole model
             recorded.warm_up(self.preprocess(SlotTable.of([])))
         return recorded
+
+    def _make_room_for(self, windows: int) -> None:
+        while len(self._sliding) < windows:
+            self._sliding.append(Packed.with_room(_TABLE_WORDS, BOUNDS[-1], self.gpu.device))

@@ -12,10 +12,9 @@ import triton.language as tl
 
 from forerun.backends.cuda.buffers import Value
 from forerun.backends.cuda.gpu import Launch, launch
-from forerun.backends.torch import levels
-from forerun.backends.torch.matrix import DeviceMatrix
+from forerun.backends.torch.matrix import GROUP, DeviceMatrix
 
-_GROUP = tl.constexpr(levels.GROUP)
+_GROUP = tl.constexpr(GROUP)
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 

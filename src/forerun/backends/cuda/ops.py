@@ -29,7 +29,7 @@ class Workspace(NamedTuple):
         torch.dtype
     )  # of what a product reads. The residual stream and logits stay in float32
     packed: Packed
-    sliding: Packed
+    sliding: tuple[Packed, ...]
     buffers: Buffers
     given: Tensor  # the caller's rows
     links: Tensor  # the recalled rows, and the remembered
@@ -161,9 +161,9 @@ class Planner:
         return self._attend(self._space.packed, qkv, cache, layer, scale)
 
     def sliding_attention(
-        self, qkv: Operand, cache: DeviceCache, layer: int, scale: float
+        self, qkv: Operand, cache: DeviceCache, layer: int, scale: float, index: int
     ) -> Value:
-        return self._attend(self._space.sliding, qkv, cache, layer, scale)
+        return self._attend(self._space.sliding[index], qkv, cache, layer, scale)
 
     def add(self, left: Operand, right: Operand) -> Value:
         left, right = self.plain(left), self.plain(right)

@@ -10,10 +10,10 @@ import triton.language as tl
 from forerun import pages
 from forerun.backends.cuda.gpu import launch
 from forerun.backends.torch.storage import upload
-from forerun.batch import SlotTable
+from forerun.batch import MAX_DRAFT_ROWS, SlotTable
 
 PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
-MAX_DEPTH = tl.constexpr(128)  # the rows that a draft may have
+MAX_DEPTH = tl.constexpr(MAX_DRAFT_ROWS)
 # The table starts with its count of slots, the window and the first position seen. Then each slot
 # has a record, whose last three fields are offsets into the table.
 HEADER, RECORD = tl.constexpr(4), tl.constexpr(8)
@@ -34,7 +34,7 @@ class Packed(NamedTuple):
     output_rows: torch.Tensor
     records: torch.Tensor  # where each token's slot stands in the table
     rows_in_slot: torch.Tensor
-    ancestors: torch.Tensor  # [tokens, MOST_DEPTH]: the columns of a draft node's path, by depth
+    ancestors: torch.Tensor  # [tokens, MAX_DEPTH]: the columns of a draft node's path, by depth
 
     @classmethod
     def with_room(cls, words: int, tokens: int, device: torch.device) -> "Packed":
@@ -45,7 +45,7 @@ class Packed(NamedTuple):
 
 class CudaBatch(NamedTuple):
     packed: Packed
-    sliding: Packed  # written only for a table that has such a part
+    sliding: tuple[Packed, ...]  # of which those that the table has are written
     tokens: int
     outputs: int
 

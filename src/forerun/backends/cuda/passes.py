@@ -1,5 +1,6 @@
 """A recorded pass: one graph for each size of batch, all over the same buffers."""
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -80,7 +81,11 @@ class CudaPass:
     def _space_for(self, size: Size, batch: CudaBatch) -> Workspace:
         capacity = Size(*map(max, size, self._capacity))
         old = self._space if capacity == self._capacity else None
-        if old and old.packed is batch.packed and old.sliding is batch.sliding:
+        if (
+            old
+            and old.packed is batch.packed
+            and all(map(operator.is_, old.sliding, batch.sliding))
+        ):
             return old
         self._gpu.wait()  # a graph must not be running when it is dropped
         self._plans.clear()

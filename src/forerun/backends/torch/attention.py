@@ -32,7 +32,7 @@ class TorchBatch:
         self.packed: _native.Batch = pack(table)
         self.entries = upload(self.packed.cache_entries.astype(np.int64), device)
         self.tiles = _plan_tiles(table, self.packed, device)
-        self.sliding = TorchBatch(table.sliding, device) if table.sliding else None
+        self.sliding = [TorchBatch(it, device) for it in table.sliding]
 
     def __getattr__(self, field: str) -> Any:
         return getattr(self.packed, field)

@@ -38,7 +38,7 @@ def _trials(
         case ("rms_norm" | "norm_heads", (_, weights, epsilon)):
             shape = tuple(weights.shape)
             yield shape, (partial(normalize, weights=weights, epsilon=epsilon), shape)
-        case ("attention" | "sliding_attention", (_, cache, _, scale)):
+        case ("attention" | "sliding_attention", (_, cache, _, scale, *_)):
             # The output projection comes next, and shows how wide the queries are.
             projection = next((it for each in later for it in _matrices(each)), None)
             if projection and projection.inputs % (cache.shape.heads * cache.shape.head_dim) == 0:

@@ -111,10 +111,9 @@ class TorchOps:
         return _attention(self._batch, qkv, cache.entries[layer], scale)
 
     def sliding_attention(
-        self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float
+        self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float, index: int
     ) -> Tensor:
-        assert self._batch.sliding
-        return _attention(self._batch.sliding, qkv, cache.entries[layer], scale)
+        return _attention(self._batch.sliding[index], qkv, cache.entries[layer], scale)
 
     def output_rows(self, x: Tensor) -> Tensor:
         return x[self._index(self._batch.output_rows)]

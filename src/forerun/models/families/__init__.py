@@ -1,1 +1,1 @@
-"""Each family turns its settings into a `Decoder`."""
+"""One file for each family, with its layers and the settings that it reads."""

@@ -1,8 +1,9 @@
 """ERNIE 4.5, dense or with experts and a multi-token prediction head."""
 
 from forerun.models.attention import Attention
-from forerun.models.decoder import Decoder, Mtp
+from forerun.models.families.llama import Decoder
 from forerun.models.feed_forward import Experts, Mlp
+from forerun.models.model import Mtp
 from forerun.models.settings import Settings
 
 _DEFAULTS = {

@@ -1,8 +1,9 @@
 """GLM-4.5 and 4.5-Air, whose multi-token prediction head is stored as one more layer."""
 
 from forerun.models.attention import Attention
-from forerun.models.decoder import Decoder, Mtp
+from forerun.models.families.llama import Decoder
 from forerun.models.feed_forward import Experts, Mlp
+from forerun.models.model import Mtp
 from forerun.models.settings import Settings
 
 

@@ -1,7 +1,7 @@
 """Qwen2 and 2.5, and Qwen3 with or without experts."""
 
 from forerun.models.attention import Attention
-from forerun.models.decoder import Decoder
+from forerun.models.families.llama import Decoder
 from forerun.models.feed_forward import Experts, Mlp
 from forerun.models.settings import Settings
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.backends.contract import Ops, Tensor
-from forerun.models.attention import Attention, AttentionShape
+from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.decoder import Decoder, Layer
+from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
 from forerun.models.heads.head import Head, require_fit
+from forerun.models.model import Model
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
@@ -33,7 +34,7 @@ def is_eagle3(settings: Settings) -> bool:
 class Eagle3Head(Head):
     method = "eagle3"
 
-    def __init__(self, checkpoint: Checkpoint, target: Decoder) -> None:
+    def __init__(self, checkpoint: Checkpoint, target: Model) -> None:
         own = _flattened(checkpoint)
         own.only("speculators_model_type", "eagle3")
         own.only("model_type", "llama", "qwen3")
@@ -73,7 +74,8 @@ class Eagle3Head(Head):
             names = [f"fc_norm.{index}.weight" for index in range(len(self._taps))]
             self._tap_norms = np.stack([weights.vector(name, hidden) for name in names])
         self._state_norm = weights.vector(f"{layer}.hidden_norm.weight", hidden)
-        self._layer = Layer(self.attention, self._mlp, weights, layer, 2 * hidden)
+        self._layer = LlamaLayer(self.attention, self._mlp)
+        self._layer.declare(weights, layer, 2 * hidden)
         self._norm = weights.vector("norm.weight", hidden)
         # Published heads set tie_word_embeddings at random, so only their tensors count.
         self._embedding, self.output = target.embedding, target.output
@@ -134,7 +136,7 @@ def _attention(settings: Settings) -> Attention:
         slides = layer_types == ["sliding_attention"]
     else:
         slides = settings.flag("use_sliding_window", True)
-    window = settings.integer("sliding_window", 0, least=0, most=2**30)
+    window = read_window(settings, optional=True)
     return Attention(
         qkv_bias=bias,
         out_bias=bias,

@@ -10,15 +10,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.contract import Cache, Floats, Matrix, Ops, Tensor
+from forerun.backends.contract import Floats, Matrix, Ops, Tensor
 from forerun.models.attention import AttentionShape
+from forerun.models.cache_layout import LayerCache
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.decoder import Decoder, Layer
+from forerun.models.families.llama import LlamaLayer
+from forerun.models.model import Model
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
 
-def require_fit(own: Settings, target: Decoder, *other_widths: str) -> None:
+def require_fit(own: Settings, target: Model, *other_widths: str) -> None:
     """Any of the target's sizes that a head's config gives must be right."""
     widths = dict.fromkeys(("hidden_size", *other_widths), target.hidden)
     for key, wanted in (widths | {"vocab_size": target.vocab_size}).items():
@@ -33,11 +35,11 @@ class Head(ABC):
     target_ids: NDArray[np.int64] | None = None  # of its own vocabulary, if it has one
     common_ids: NDArray[np.int64] | None = None  # of the target's, if it knows which those are
     hint_centre: Floats | None = None  # if its passes take hints, as `hints` describes
-    _layer: Layer
+    _layer: LlamaLayer
     _norm: Floats
     _passes_on_normed: bool  # whether the next step takes the state after the norm
 
-    def __init__(self, checkpoint: Checkpoint, target: Decoder, attention: AttentionShape) -> None:
+    def __init__(self, checkpoint: Checkpoint, target: Model, attention: AttentionShape) -> None:
         self.checkpoint = checkpoint
         self.target = target
         self.attention = attention
@@ -61,15 +63,15 @@ class Head(ABC):
     def _hinted(self, ops: Ops, residual: Tensor) -> Tensor:
         return residual
 
-    def store(self, ops: Ops, previous: Tensor, cache: Cache) -> None:
+    def store(self, ops: Ops, previous: Tensor, cache: LayerCache) -> None:
         """Keys and values need no attention, so the target's own pass writes them."""
         x, _ = self._inputs(ops, previous)
-        self._layer.attention.store(ops, x, self.attention.rotations(ops), cache, 0)
+        self._layer.self_attn.store(ops, x, self.attention.rotations(ops), cache)
 
-    def forward(self, ops: Ops, previous: Tensor, cache: Cache) -> tuple[Tensor, Tensor]:
+    def forward(self, ops: Ops, previous: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
         """The state for the next step, and the one for logits."""
         x, residual = self._inputs(ops, previous)
-        attended = self._layer.attention.attend(ops, x, self.attention.rotations(ops), cache, 0)
+        attended = self._layer.self_attn.attend(ops, x, self.attention.rotations(ops), cache)
         state = self._layer.finish(ops, attended, self._hinted(ops, residual))
         normed = ops.rms_norm(state, self._norm, self.attention.epsilon)
         return normed if self._passes_on_normed else state, normed

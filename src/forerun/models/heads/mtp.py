@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from forerun.backends.contract import Ops, Tensor
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.decoder import Decoder, Layer, Mtp
+from forerun.models.families.llama import LlamaLayer
 from forerun.models.heads.head import Head
+from forerun.models.model import Model, Mtp
 from forerun.models.weights import Weights
 
 
@@ -15,9 +16,9 @@ class MtpHead(Head):
     _passes_on_normed = True
 
     def __init__(
-        self, checkpoint: Checkpoint, target: Decoder, layout: Mtp, optional: bool = False
+        self, checkpoint: Checkpoint, target: Model, layout: Mtp, optional: bool = False
     ) -> None:
-        super().__init__(checkpoint, target, target.attention)
+        super().__init__(checkpoint, target, target.layers[-1].attention)
         self._layout = layout
         self._optional = optional
 
@@ -36,7 +37,8 @@ class MtpHead(Head):
         self._projection = weights.linear({layout.projection: hidden}, 2 * hidden)
         self._embedding_norm = weights.vector(f"{layout.embedding_norm}.weight", hidden)
         self._state_norm = weights.vector(f"{layout.state_norm}.weight", hidden)
-        self._layer = Layer(self.attention, layout.feed_forward, weights, layout.layer, hidden)
+        self._layer = LlamaLayer(self.attention, layout.feed_forward)
+        self._layer.declare(weights, layout.layer, hidden)
         own_norm = layout.final_norm
         self._norm = weights.vector(f"{own_norm}.weight", hidden) if own_norm else target.norm
         self.output = target.output

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from forerun.backends.contract import Backend, Floats, Format, Links, Logits, Matrix, Ops, Tensor
+from forerun.backends.contract import Backend, Floats, Links, Logits, Matrix, Ops, Tensor
 from forerun.batch import Slot
+from forerun.models.cache_layout import LayerCache
 from forerun.models.cache_manager import KVCacheManager
 from forerun.models.heads.head import Head
 from forerun.models.passes import PassRunner
@@ -25,14 +26,10 @@ class HeadRunner(PassRunner):
     def __init__(self, head: Head, backend: Backend, kv: KVCacheManager, step_rows: int) -> None:
         super().__init__(backend, kv, head.attention.kind.window, first_seen=1)
         self.head = head
-        self.cache = kv.new_cache(head.attention.cache_shape(1))
+        self.cache = LayerCache(kv.new_cache(head.attention.cache_shape(1)), 0)
         self._page_rows = kv.pool.count
         self._states = backend.states(self._page_rows + step_rows, head.target.hidden)
         kv.state_groups.append(self)
-
-    @staticmethod
-    def page_bytes(head: Head, backend: Backend, format: Format) -> int:
-        return backend.page_bytes(head.attention.cache_shape(1), format) + 4 * head.target.hidden
 
     def follow(self, ops: Ops, target_states: Sequence[Tensor]) -> None:
         """The head's part of a target pass."""

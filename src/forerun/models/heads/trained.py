@@ -1,15 +1,16 @@
-"""The heads that `forerun train-head` makes. docs/training.md gives the format."""
+"""The heads that `forerun train-head` makes. docs/internals/training.md gives the format."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from forerun.backends.contract import Ops, Tensor
 from forerun.config.checks import brief
-from forerun.models.attention import Attention, AttentionShape
+from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.decoder import Decoder, Mtp
 from forerun.models.feed_forward import Mlp
-from forerun.models.heads.fingerprint import fingerprint, matches
 from forerun.models.heads.mtp import MtpHead
+from forerun.models.model import Model, Mtp
 from forerun.models.weights import Weights
 
 ARCHITECTURE = "ForerunHead"
@@ -24,12 +25,17 @@ LAYOUT = {
 }
 
 
+_SAMPLED = 32  # weights from each matrix
+# Rounding to bf16 moves a weight by 0.2%, and four bits by a tenth. Fine-tuning lies between.
+_FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.005, 0.3
+
+
 class TrainedHead(MtpHead):
     """MTP's layout with a Llama layer and a hint. Its states are those before the final norm."""
 
     _passes_on_normed = False
 
-    def __init__(self, own: Checkpoint, target: Decoder, target_checkpoint: Checkpoint) -> None:
+    def __init__(self, own: Checkpoint, target: Model, target_checkpoint: Checkpoint) -> None:
         version = own.integer(VERSION_KEY)
         own.require(version <= VERSION, f"the head has format {version}, from a newer Forerun")
         self._target_checkpoint = target_checkpoint
@@ -43,13 +49,13 @@ class TrainedHead(MtpHead):
         mlp = Mlp(own.integer("intermediate_size"))
         mlp.check(own)
         super().__init__(own, target, Mtp(**LAYOUT, feed_forward=mlp))
-        kind = Attention(window=own.integer("sliding_window", most=2**30))
+        kind = Attention(window=read_window(own))
         self.attention = AttentionShape(own, kind, target.hidden, target.epsilon)
 
     def is_usable(self) -> bool:
         found = fingerprint(self._target_checkpoint, self.target)
         own = self.checkpoint
-        own.require(matches(own.config.get("fingerprint"), found), self._made_for)
+        own.require(fingerprint_matches(own.config.get("fingerprint"), found), self._made_for)
         return True
 
     def declare(self, weights: Weights) -> None:
@@ -65,3 +71,38 @@ class TrainedHead(MtpHead):
 
     def _hinted(self, ops: Ops, residual: Tensor) -> Tensor:
         return self._hint(ops, ops.input(self.target.hidden), residual)
+
+
+def fingerprint(checkpoint: Checkpoint, model: Model) -> dict[str, Any]:
+    """From several kinds of matrix and depths, since a fine-tune may change only some."""
+    hidden, tensors = model.hidden, {}
+    for at in (0, model.depth // 2, model.depth - 1):
+        shape = model.layers[at].attention
+        shapes = {"self_attn.v_proj": (shape.kv_heads * shape.head_dim, hidden)}
+        if isinstance(mlp := model.feed_forwards[at], Mlp):
+            shapes["mlp.down_proj"] = (hidden, mlp.width)
+        for part, own in shapes.items():
+            tensors[f"{at}.{part}"] = checkpoint.tensor(f"model.layers.{at}.{part}.weight", own)
+    return {
+        "quantized": any(it.dtype not in ("f32", "f16", "bf16") for it in tensors.values()),
+        "weights": {name: it.floats(0, 1)[0, :_SAMPLED].tolist() for name, it in tensors.items()},
+    }
+
+
+def fingerprint_matches(stored: object, own: dict[str, Any]) -> bool:
+    """A hash would refuse the same model in another format."""
+    match stored:
+        case {"quantized": bool(quantized), "weights": dict(weights)}:
+            allowed = _QUANTIZED_TOLERANCE if quantized or own["quantized"] else _FLOAT_TOLERANCE
+            return weights.keys() == own["weights"].keys() and all(
+                _is_close(weights[name], it, allowed) for name, it in own["weights"].items()
+            )
+    return False
+
+
+def _is_close(stored: object, own: list[float], allowed: float) -> bool:
+    return (
+        isinstance(stored, list)
+        and [type(it) for it in stored] == [float] * len(own)
+        and math.dist(stored, own) <= allowed * math.hypot(*own)
+    )

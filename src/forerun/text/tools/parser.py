@@ -1,7 +1,7 @@
 """Splits a reply into reasoning, content and calls while it streams."""
 
 from forerun.text.tools.cursor import Cursor, Reading
-from forerun.text.tools.layout import THINK, THINK_END, Layout, Thinking
+from forerun.text.tools.grammar import THINK, THINK_END, Layout, Thinking
 from forerun.text.tools.reply import Content, Event, Reply
 
 

@@ -8,9 +8,8 @@ from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError
 from forerun.text.tokenizer import Tokenizer
 from forerun.text.tools.formats import recognise
-from forerun.text.tools.grammar import reply_constraint
+from forerun.text.tools.grammar import THINK, THINK_END, Layout, Thinking, reply_constraint
 from forerun.text.tools.history import read_history
-from forerun.text.tools.layout import THINK, THINK_END, Layout, Thinking
 from forerun.text.tools.parser import ReplyParser
 from forerun.text.tools.tool import Tool, check_tools
 

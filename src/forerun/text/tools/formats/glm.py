@@ -15,8 +15,13 @@ from forerun.text.tools.formats.base import Callables, Format
 from forerun.text.tools.json_reader import copy_value, parse_json
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote
-from forerun.text.tools.schemas import SHAPING_KEYWORDS, compile_problem, resolve, standalone
-from forerun.text.tools.tool import NAME_CHARACTER
+from forerun.text.tools.tool import (
+    NAME_CHARACTER,
+    SHAPING_KEYWORDS,
+    compile_problem,
+    resolve,
+    standalone,
+)
 
 _KEY, _KEY_END = "<arg_key>", "</arg_key>"
 _VALUE, _VALUE_END = "<arg_value>", "</arg_value>"

@@ -1,19 +1,28 @@
-"""Which family a checkpoint belongs to."""
+"""From what a user calls a model to its checkpoint, and from that to its family."""
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
-from forerun.errors import ModelError, one_line
-from forerun.models.decoder import Decoder
-from forerun.models.families import ernie, gemma, glm, llama, mistral, qwen
+from forerun.errors import ModelError, OptionError, one_line
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.families import ernie, gemma, glm, llama, qwen
+from forerun.models.gguf.choice import choose, parts_of, unchosen
+from forerun.models.gguf.header import MAGIC
+from forerun.models.model import Model
 from forerun.models.settings import Settings
+from forerun.models.source import ModelFiles, locate
 
-Family = Callable[[Settings], Decoder]
+_GGUF = ".gguf"
+
+
+Family = Callable[[Settings], Model]
 
 _ENTRY_POINTS = "forerun.models"
 # By model_type, which is all that some configs give.
 _BUILT_IN: dict[str, tuple[str, Family]] = {
     "llama": ("LlamaForCausalLM", llama.llama),
-    "mistral": ("MistralForCausalLM", mistral.mistral),
+    "mistral": ("MistralForCausalLM", llama.mistral),
     "qwen2": ("Qwen2ForCausalLM", qwen.qwen2),
     "qwen3": ("Qwen3ForCausalLM", qwen.qwen3),
     "qwen3_moe": ("Qwen3MoeForCausalLM", qwen.qwen3_moe),
@@ -28,12 +37,54 @@ _OLD_SPELLINGS: dict[str, Family] = {"Ernie4_5_ForCausalLM": ernie.ernie}  # in 
 _families = dict(_BUILT_IN.values()) | _OLD_SPELLINGS
 
 
+def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+    """`model` is a folder, a hub name, either with `:QUANT` after it, or a GGUF file."""
+    path = Path(os.path.expanduser(model))
+    if os.path.isfile(path):
+        return _open_file(model, path.absolute(), revision)
+    place, _, quant = model.rpartition(":")
+    if place and quant and not os.path.isdir(path) and not os.path.isabs(quant):
+        return _open_quant(model, place, quant, revision)
+    if model.lower().endswith(_GGUF) and not os.path.isdir(path):
+        raise ModelError(f"{model}: no such file; for one on the hub, write owner/repo:QUANT")
+    files = locate(model, revision)
+    if not files.listing(".safetensors") and (ggufs := files.listing(_GGUF)):
+        raise unchosen(model, ggufs)
+    return Checkpoint(files)
+
+
+def _open_file(model: str, path: Path, revision: str | None) -> Checkpoint:
+    if revision is not None:
+        raise OptionError(f"revision is for hub models, and {model} is a file", "revision")
+    files = ModelFiles(model, path.parent)
+    # Other programs keep GGUFs under a hash, with no suffix.
+    if path.suffix.lower() != _GGUF and b"".join(files.chunks(path.name, 0, len(MAGIC))) != MAGIC:
+        raise ModelError(
+            f"{model} is a file, and not a GGUF; give the folder that holds config.json"
+        )
+    return _open_gguf(model, files, path.name)
+
+
+def _open_quant(model: str, place: str, quant: str, revision: str | None) -> Checkpoint:
+    def needed(files: ModelFiles) -> list[str]:
+        return parts_of(choose(place, quant, files.listing(_GGUF)))
+
+    files = locate(place, revision, needed)
+    return _open_gguf(model, files, needed(files)[0])
+
+
+def _open_gguf(model: str, files: ModelFiles, filename: str) -> Checkpoint:
+    from forerun.models.gguf.checkpoint import GgufCheckpoint  # the gguf package is slow to import
+
+    return GgufCheckpoint(model, files, filename)
+
+
 def register(architecture: str, family: Family) -> None:
     """From now on, `family` describes the checkpoints whose config names this architecture."""
     _families[architecture] = family
 
 
-def describe(settings: Settings) -> Decoder:
+def build_model(settings: Settings) -> Model:
     match settings.config.get("architectures"):
         case [str(architecture), *_]:
             pass

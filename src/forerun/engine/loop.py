@@ -1,0 +1,78 @@
+"""The loop that drives an engine: for `LLM` in its callers' threads, and for a server or a
+replica in a thread of its own."""
+
+import functools
+import queue
+from collections import defaultdict
+from collections.abc import Callable
+
+from forerun.engine.engine import Engine, Event
+from forerun.engine.recovery import blame
+from forerun.engine.request import Request
+from forerun.outputs import Delta
+
+Listener = Callable[[list[Event]], None]
+
+
+class EngineLoop:
+    """Commands take effect before the next step. They may come from any thread, or from a
+    finalizer that the garbage collector runs in the middle of a step."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.steps = self.generated_tokens = 0
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._listeners: dict[int, Listener] = {}
+        self._is_stopped = False
+
+    def add(self, id: int, request: Request, prompt_index: int, listener: Listener) -> None:
+        """A listener hears each step's events at once, for all the requests that it follows."""
+        self._commands.put(functools.partial(self._add, id, request, prompt_index, listener))
+
+    def abort(self, id: int) -> None:
+        self._commands.put(functools.partial(self._abort, id))
+
+    def pause(self, id: int) -> None:
+        self._commands.put(functools.partial(self.engine.pause, id))
+
+    def resume(self, id: int) -> None:
+        self._commands.put(functools.partial(self.engine.resume, id))
+
+    def stop(self) -> None:
+        self._commands.put(functools.partial(setattr, self, "_is_stopped", True))
+
+    def run(self) -> None:
+        """Until it is stopped. It sleeps while there is no work."""
+        while not self._is_stopped:
+            if self._commands.empty() and self.engine.has_work:
+                self.step()
+            else:
+                self._commands.get()()
+
+    def run_commands(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def step(self) -> None:
+        heard: dict[Listener, list[Event]] = defaultdict(list)
+        for event in self.engine.step():
+            heard[self._listeners[event.request_id]].append(event)
+            if event.is_last:
+                del self._listeners[event.request_id]
+            if isinstance(event.outcome, Delta):
+                self.generated_tokens += len(event.outcome.token_ids)
+        self.steps += 1
+        for listener, events in heard.items():
+            listener(events)
+
+    def _add(self, id: int, request: Request, prompt_index: int, listener: Listener) -> None:
+        try:
+            self.engine.add(id, request, prompt_index)
+        except Exception as error:
+            listener([Event(id, blame(error))])
+        else:
+            self._listeners[id] = listener
+
+    def _abort(self, id: int) -> None:
+        self.engine.abort(id)
+        self._listeners.pop(id, None)

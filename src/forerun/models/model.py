@@ -1,0 +1,103 @@
+"""What the engine needs of any family: a stack of layers between an embedding and an output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from forerun.backends.contract import Ops, Tensor
+from forerun.config.engine import MAX_MODEL_LEN
+from forerun.models.attention import AttentionShape
+from forerun.models.cache_layout import KvSpec, LayerCache
+from forerun.models.feed_forward import Experts, FeedForward
+from forerun.models.settings import Settings
+from forerun.models.weights import Weights
+
+
+class Layer(ABC):
+    """A family's layer, in two halves: the last layer finishes only the rows that need logits."""
+
+    def __init__(self, attention: AttentionShape, feed_forward: FeedForward) -> None:
+        self.attention, self.feed_forward = attention, feed_forward
+        self.weight_count = attention.weight_count + feed_forward.weight_count(attention.hidden)
+
+    @abstractmethod
+    def declare(self, weights: Weights, name: str) -> None:
+        """Names its tensors, which begin with `name`."""
+
+    @abstractmethod
+    def mix(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
+        """The half that reads other tokens, up to its output projection."""
+
+    @abstractmethod
+    def finish(self, ops: Ops, mixed: Tensor, residual: Tensor) -> Tensor:
+        """The rest, in which each row is on its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mtp:
+    """Where a family keeps its multi-token prediction head. Names end before `.weight`."""
+
+    embedding_norm: str
+    state_norm: str
+    projection: str
+    layer: str
+    final_norm: str | None  # None for the target's own
+    feed_forward: FeedForward
+
+
+class Model(ABC):
+    """Made from the settings alone, so that a model can be refused before its weights download."""
+
+    optional_operations: tuple[str, ...] = ()  # of `OptionalOps`, that its layers use
+    norm_offset = 0.0  # a norm's gain is its stored weight plus this
+    mtp: Mtp | None = None
+
+    def __init__(self, settings: Settings) -> None:
+        self.vocab_size = settings.integer("vocab_size", most=2**24)
+        self.max_positions = min(settings.integer("max_position_embeddings", 2048), MAX_MODEL_LEN)
+        self.hidden = settings.integer("hidden_size", most=2**20)
+        self.depth = settings.integer("num_hidden_layers", most=4096)
+        self.epsilon = settings.number("rms_norm_eps", 1e-6, least=0)
+        self._tied = settings.flag("tie_word_embeddings", False)
+        self.layers = self.build_layers(settings)
+        self.feed_forwards = kinds = [layer.feed_forward for layer in self.layers]
+        for kind in [*kinds, *([self.mtp.feed_forward] if self.mtp else [])]:
+            kind.check(settings)
+        self.experts = next((kind for kind in kinds if isinstance(kind, Experts)), None)
+        tables = self.vocab_size * self.hidden * (1 if self._tied else 2)
+        self.weight_count = tables + sum(layer.weight_count for layer in self.layers)
+
+    @abstractmethod
+    def build_layers(self, settings: Settings) -> Sequence[Layer]: ...
+
+    @property
+    def cache_specs(self) -> list[KvSpec]:
+        return [layer.attention.cache_spec for layer in self.layers]
+
+    def declare(self, weights: Weights) -> None:
+        """Names the tensors that a pass uses."""
+        self.embedding, self.output = weights.vocabulary_tables(
+            "model.embed_tokens", "lm_head", self.vocab_size, self.hidden, self._tied
+        )
+        for index, layer in enumerate(self.layers):
+            layer.declare(weights, f"model.layers.{index}")
+        self.norm = weights.vector("model.norm.weight", self.hidden) + self.norm_offset
+
+    def embed(self, ops: Ops) -> Tensor:
+        return ops.embed(self.embedding)
+
+    def hidden_states(
+        self, ops: Ops, caches: Sequence[LayerCache], every_row: bool = False
+    ) -> list[Tensor]:
+        """Each layer's input, then the last one's output before and after the final norm. Those two
+        have only the rows that need logits, unless `every_row` is set."""
+        shapes = dict.fromkeys(layer.attention for layer in self.layers)
+        rotations = {shape: shape.rotations(ops) for shape in shapes}
+        states = [self.embed(ops)]
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = states[-1]
+            mixed = layer.mix(ops, x, rotations[layer.attention], cache)
+            if len(states) == self.depth and not every_row:
+                x, mixed = ops.output_rows(x), ops.output_rows(mixed)
+            states.append(layer.finish(ops, mixed, x))
+        return [*states, ops.rms_norm(states[-1], self.norm, self.epsilon)]
