@@ -46,6 +46,17 @@ HERMES = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think></think>{% endif %}{% endif %}"
 )
+# The same with calls in the XML form, and a thought that the prompt opens.
+XML = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}"
+    "{% for call in turn.tool_calls or [] %}<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for key, value in call.function.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "<think>{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+)
 PATIENCE = 60  # only a test that fails waits so long
 
 

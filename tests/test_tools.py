@@ -40,6 +40,11 @@ def glm_call(newline):
 
 
 HERMES_CALL = "<tool_call>{{ f | tojson }}</tool_call>"
+XML_CALL = (
+    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value | tojson if value is mapping or value is sequence"
+    " and value is not string else value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
 SWITCH = "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
 NINE = "{{ raise_exception('bad id') if call.id | length != 9 else call.id }}"
 RESULT_ID = "{{ turn.tool_call_id }}"
@@ -55,13 +60,22 @@ TEMPLATES = {
     ),
     "glm": template(glm_call("\n"), SWITCH),
     "glm_compact": template(glm_call(""), "<think>"),
+    "xml": template(XML_CALL),
+    "xml_thinking": template(
+        XML_CALL, "<think>\n{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}"
+    ),
+    "lfm": (
+        "{% if tools %}List of tools: {{ tools | tojson }}{% endif %}"
+        "{% for turn in messages %}({{ turn.role }}){{ turn.content }}{% endfor %}(assistant)"
+    ),
     "mistral": template("[TOOL_CALLS][{{ f | tojson }}]" + NINE, extra=RESULT_ID),
     "mistral_named": template(
         "[TOOL_CALLS]{{ f.name }}[CALL_ID]" + NINE + "[ARGS]{{ f.arguments | tojson }}",
         extra=RESULT_ID,
     ),
 }
-TAGS = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"] + [
+TAGS = ["<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
+TAGS += ["<|tool_call_start|>", "<|tool_call_end|>"] + [
     f"<{slash}{name}>"
     for name in ("tool_call", "think", "response", "arg_key", "arg_value")
     for slash in ("", "/")
@@ -124,13 +138,27 @@ def parse(plan, text):
     return whole._replace(calls=tuple((name, decoded(each)) for name, each in whole.calls))
 
 
+def xml_call(name, arguments):
+    lines = ["<tool_call>", f"<function={name}>"]
+    for key, value in arguments.items():
+        text = json.dumps(value) if isinstance(value, list | dict) else str(value)
+        lines += [f"<parameter={key}>", text, "</parameter>"]
+    return "\n".join([*lines, "</function>", "</tool_call>"])
+
+
+def python_call(name, arguments):
+    pairs = (f"{key}={json.dumps(value)}" for key, value in arguments.items())
+    return f"{name}({', '.join(pairs)})"
+
+
 class Family:
     def __init__(self, name, folder):
         self.name = name
         self.tokenizer = Tokenizer(locate(str(folder), None), TEMPLATES[name])
         self.grammars = Grammars(self.tokenizer, self.tokenizer.size, [EOS_ID])
         # What takes a reply out of a thought that the prompt has begun.
-        self.start = {"ernie": "</think>\n\n", "glm_compact": "</think>"}.get(name, "")
+        gaps = {"ernie": "\n\n", "glm_compact": "", "xml_thinking": "\n\n"}
+        self.start = "</think>" + gaps[name] if name in gaps else ""
 
     def plan(self, messages=ASK, tools=TOOLS, **options):
         return plan_chat(self.tokenizer, messages, tools=tools, **options)
@@ -145,6 +173,11 @@ class Family:
             return f"[TOOL_CALLS][{', '.join(objects)}]"
         if self.name == "mistral_named":
             return "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(each)}" for name, each in calls)
+        if self.name == "lfm":
+            written = ", ".join(python_call(name, each) for name, each in calls)
+            return f"<|tool_call_start|>[{written}]<|tool_call_end|>"
+        if self.name.startswith("xml"):
+            return "\n".join(xml_call(name, each) for name, each in calls)
         if not self.name.startswith("glm"):
             return "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects)
         newline = "\n" if self.name == "glm" else ""
@@ -174,13 +207,19 @@ class Family:
         """A random reply within the grammar, which favours the tokens that bring it to an end."""
         constraint = self.constraint(plan)
         rng = random.Random(seed)
-        closers = self.tokenizer.encode('"}]' + "".join(TAGS), add_special_tokens=False)
+        closers = self.tokenizer.encode("\"'}]" + "".join(TAGS), add_special_tokens=False)
+        value_end = self.tokenizer.encode("\n</parameter>\n", add_special_tokens=False)
         ids = []
         while len(ids) < 2000 and EOS_ID not in ids[-1:]:
             mask = constraint.allowed(ids, []).view(np.uint8)
             allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
             weights = [30 if each in (*closers, EOS_ID) else 1 for each in allowed]
-            ids += rng.choices(allowed, weights)
+            # No token ends a bare string in XML, and chance would never spell the tag.
+            is_free = self.name.startswith("xml") and len(allowed) > 200
+            if is_free and rng.random() < 0.2 and constraint.allowed(ids, value_end).any():
+                ids += value_end
+            else:
+                ids += rng.choices(allowed, weights)
         assert ids[-1] == EOS_ID
         shown = {self.tokenizer.special_id(tag): tag.encode() for tag in TAGS}
         return b"".join(
@@ -225,7 +264,8 @@ def test_tags_and_escapes_inside_a_string(family):
 def test_arguments_are_released_as_they_arrive(family):
     text = family.start + family.write(PARIS)
     events = family.plan().parser().push(text[: text.index("Paris") + 3])
-    assert events == [CallStart(0, "weather"), CallArguments(0, '{"city": "Par')]
+    so_far = '{"city": ' if family.name == "lfm" else '{"city": "Par'
+    assert events == [CallStart(0, "weather"), CallArguments(0, so_far)]
 
 
 def test_a_reply_cut_off_anywhere_loses_nothing_and_invents_nothing(family):
@@ -263,6 +303,9 @@ def test_none_offers_and_parses_no_calls(family):
         ("llama", '{"name": "weather", "age": 3}'),
         ("llama", '{"answer": 1} or {"name": "clock", "parameters": {}}'),
         ("glm", "<tool_call>weather\n<arg_key>city</arg_key></tool_call>"),
+        ("xml", "<tool_call>\n<function=weather>\nParis\n</function>\n</tool_call>"),
+        ("xml", "#include <functional>, <function=other></function> and <function=clock>."),
+        ("lfm", '<|tool_call_start|>[weather("Paris")]<|tool_call_end|>'),
         ("mistral", "[TOOL_CALLS] I cannot."),
         ("mistral_named", "[TOOL_CALLS]weather[ARGS]Paris"),
     ],
@@ -284,6 +327,20 @@ def test_malformed_calls_are_content(families, name, text):
         ("hermes", '<tool_call>{"name": "clock", "arguments": {"a": "\n"}', ("clock", {"a": "\n"})),
         ("llama", '{"type": "function", "name": "clock", "parameters": {}}', NOW),
         ("mistral", '[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "a1b2c3d4e"}]', NOW),
+        ("xml", "<tool_call><function=clock></tool_call>", NOW),
+        ("xml", "<function=clock>\n</function>\n</tool_call>", NOW),
+        ("xml", "<function=clock><parameter=a>1</parameter></function>", ("clock", {"a": 1})),
+        ("lfm", "<|tool_call_start|>[ weather(city='Paris',days = 2,) ]", PARIS),
+        (
+            "lfm",
+            "<|tool_call_start|>[clock(a='I'm\n(\\')' )]",
+            ("clock", {"a": "I'm\n(')"}),
+        ),
+        (
+            "lfm",
+            "<|tool_call_start|>[clock(a={'b': [None]})]",
+            ("clock", {"a": {"b": [None]}}),
+        ),
         ("mistral_named", "[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}", NOW),
     ],
 )
@@ -317,6 +374,9 @@ def test_glm_values_are_typed_by_the_schema(families):
 
 FRAGMENTS = [*TAGS, *'{}[]",:;\\ \n<', '"name"', '"clock"', '"arguments"', "weather", "city", "1"]
 FRAGMENTS += ['{"name": "weather", "parameters": {"', "<tool_call>weather<arg_key>days</arg_key>"]
+FRAGMENTS += ["<function=", "<function=weather>", "</function>", "</parameter>", "<parameter="]
+FRAGMENTS += [">", "<function=weather><parameter=city>", "<parameter=days>"]
+FRAGMENTS += ["<|tool_call_start|>[weather(city=", *"()'="]
 
 
 @given(pieces=st.lists(st.sampled_from(FRAGMENTS), max_size=25), exact=st.booleans())
@@ -465,6 +525,25 @@ def test_each_schema_keeps_its_own_definitions(family):
     assert not family.allows(plan, family.start + family.write(("f", {"x": True})))
 
 
+def test_optional_arguments_may_be_left_out_in_any_combination(family):
+    properties = {key: {"type": "integer"} for key in "abc"}
+    for required in ([], ["b"]):
+        tool = Tool("f", None, record(properties, required=required))
+        plan = family.plan(tools=[tool], tool_choice="required")
+        for keys in ["", "a", "b", "c", "ab", "ac", "bc", "abc"]:
+            text = family.start + family.write(("f", dict.fromkeys(keys, 1)))
+            assert family.allows(plan, text) == set(keys).issuperset(required)
+
+
+def test_lfm_may_spell_values_as_python_does(families):
+    lfm, arguments = families["lfm"], {"a": "'\"\n", "b": True, "c": None}
+    kinds = {"a": {"type": "string"}, "b": {"type": "boolean"}, "c": {"type": "null"}}
+    plan = lfm.plan(tools=[Tool("f", None, record(kinds), strict=True)])
+    text = f"<|tool_call_start|>[f(a={arguments['a']!r}, b=True, c=None)]<|tool_call_end|>"
+    assert lfm.allows(plan, text)
+    assert parse(plan, text) == Parsed(calls=(("f", arguments),))
+
+
 def test_a_schema_that_cannot_be_compiled(family):
     unique = record({"x": {"type": "array", "uniqueItems": True}})
     dangling = record({"x": {"$ref": "#/nowhere"}})
@@ -552,6 +631,8 @@ def test_what_each_family_demands_of_a_conversation(families):
     assert llama.index("Oslo") < llama.index("Frost.") < llama.index("clock")
     mistral = families["mistral"].plan(HISTORY).prompt
     assert [mistral.count(f"c0000000{number}") for number in (0, 1)] == [2, 2]
+    lfm = families["lfm"]
+    assert lfm.write(("weather", {"city": "Oslo"}), NOW) in lfm.plan(HISTORY).prompt
     generic = families["generic"].plan(HISTORY).prompt
     assert "user\nThe result of weather is: Frost.\nThe result of clock is: Noon.\n" in generic
     interrupted = families["generic"].plan([*HISTORY[:5], HISTORY[6]]).prompt
@@ -572,6 +653,11 @@ def test_a_template_without_a_system_role_still_gets_the_tools(tiny, system):
 def test_a_broken_past_call_is_shown_and_not_refused(families):
     turn = {"role": "assistant", "tool_calls": [past_call("a", "weather", '{"city": "Os')]}
     assert "Os" in families["glm"].plan([*ASK, turn]).prompt
+
+
+def test_past_reasoning_goes_by_the_name_that_the_template_uses(tiny):
+    source = "{% for message in messages %}{{ message.thinking }}{% endfor %}"
+    assert plan_chat(Tokenizer(locate(str(tiny), None), source), HISTORY).prompt == "I wonder."
 
 
 def test_template_variables_may_have_the_names_of_python_parameters(tiny):
@@ -625,14 +711,15 @@ JSON_VALUES = st.recursive(
 
 
 @given(schema=st.dictionaries(KEYWORDS, JSON_VALUES, max_size=3), nested=st.booleans())
-def test_any_schema_works_or_is_refused(families, schema, nested):
-    glm = families["glm"]
+@pytest.mark.parametrize("name", ["glm", "xml", "lfm"])
+def test_any_schema_works_or_is_refused(families, name, schema, nested):
+    family = families[name]
     tool = Tool("f", None, {"properties": {"a": schema}} if nested else schema)
     try:
-        plan = glm.plan(tools=[tool], tool_choice="required")
+        plan = family.plan(tools=[tool], tool_choice="required")
     except OptionError as error:
         assert error.option == "tools"
         return
-    assert glm.constraint(plan).allowed([], []).any()
-    [(_, arguments)] = gather(plan.parser(), [glm.write(("f", {"a": 1}))]).calls
+    assert family.constraint(plan).allowed([], []).any()
+    [(_, arguments)] = gather(plan.parser(), [family.write(("f", {"a": 1}))]).calls
     assert json.loads(arguments) in [{"a": 1}, {"a": "1"}]

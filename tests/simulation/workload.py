@@ -1,12 +1,14 @@
 """The requests of a scenario."""
 
+import copy
 from typing import Any, NamedTuple
 
 from forerun import SamplingParams
 from forerun.config.structured import StructuredOutputsParams
+from forerun.text.chat import ChatTemplate
 from forerun.text.tools import Tool, plan_chat
 from harness import FAILS_MIDWAY
-from live_server import HELLO, WEATHER
+from live_server import HELLO, HERMES, WEATHER, XML
 
 ORDER = {
     "type": "object",
@@ -100,8 +102,10 @@ def draw_options(rng, size):
 
 
 def _with_tools(rng, processor, case):
+    tokenizer = copy.copy(processor.tokenizer)
+    tokenizer.template = ChatTemplate("drawn", {"default": rng.choice([HERMES, XML])}, {})
     plan = plan_chat(
-        processor.tokenizer,
+        tokenizer,
         HELLO,
         tools=TOOLS,
         tool_choice=rng.choice(["auto", "none", "required", *TOOLS]),

@@ -15,6 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from forerun.errors import ModelError, NoTemplateError, PromptError, one_line
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# What ERNIE and LFM2.5 call `reasoning_content`, by the text that shows it in a template.
+_REASONING_NAMES = {"thoughts": "thoughts", "message.thinking": "thinking"}
 
 
 class ChatTemplate:
@@ -39,8 +41,9 @@ class ChatTemplate:
             # OpenAI's newer name for the system role, which few templates know.
             if turn["role"] == "developer" and "developer" not in source:
                 turn["role"] = "system"
-            if "reasoning_content" in turn and "thoughts" in source:  # ERNIE's name for it
-                turn.setdefault("thoughts", turn["reasoning_content"])
+            for sign, name in _REASONING_NAMES.items():
+                if "reasoning_content" in turn and sign in source:
+                    turn.setdefault(name, turn["reasoning_content"])
         try:
             return template.render({**self._defaults, **variables, "messages": turns})
         except Exception as error:  # a template is a program, and can raise anything

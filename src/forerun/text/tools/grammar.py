@@ -10,7 +10,7 @@ from forerun.errors import OptionError
 from forerun.text.lark import rule_of
 from forerun.text.tools.formats import Format
 from forerun.text.tools.formats.base import Callables
-from forerun.text.tools.rules import SPACES, Rules, one_of, quote
+from forerun.text.tools.rules import SPACES, Rules, containing, one_of, quote
 from forerun.text.tools.tool import Tool, enforceable_schema
 
 THINK, THINK_END = "<think>", "</think>"
@@ -44,6 +44,10 @@ class Layout:
         return bool(self.tools) and demanding
 
     @property
+    def call_ends_thought(self) -> bool:
+        return bool(self.tools) and self.format.call_ends_thought
+
+    @property
     def tags(self) -> list[str]:
         """The markup that the parser has to see."""
         tags = [self.format.opener, *self.format.inner_tags] if self.tools else []
@@ -75,8 +79,9 @@ def _constraint(
         frozenset(name for name, tool in layout.tools.items() if tool.strict),
         layout.many_calls,
     )
-    if output is None and not layout.must_call:
-        # Free text must not swallow the start of a thought, in which calls do not count.
+    mixed = output is None and not layout.must_call
+    if mixed:
+        # Free text must not swallow the start of a thought, which has rules of its own.
         reserved = [f"{SPACES} {quote(THINK)}"] if layout.thinking is Thinking.POSSIBLE else []
         gap, body = "", layout.format.mixed_rule(rules, callables, reserved)
     else:
@@ -84,16 +89,29 @@ def _constraint(
         if output is not None and not layout.must_call:
             bodies.append(_answer_rule(rules, layout, output))
         gap, body = quote(layout.format.after_thought), one_of(bodies)
-    start = f"{_thought_rule(rules, layout.thinking, gap)} {body}"
+    start = body = rules.rule(body)
+    if layout.thinking is not Thinking.NONE:
+        start = _thought_rule(rules, layout, callables, f"{gap} {body}", mixed)
+    if layout.thinking is Thinking.POSSIBLE:
+        newline = quote("\n")
+        start = one_of([f"{newline}? {rules.tag(THINK)} {start}", body])
     return StructuredOutputsParams(grammar=rules.grammar(start))
 
 
-def _thought_rule(rules: Rules, thinking: Thinking, gap: str) -> str:
-    if thinking is Thinking.NONE:
-        return ""
-    rest = f"{rules.text_through(THINK_END)} {gap}"
-    newline = quote("\n")
-    return rest if thinking is Thinking.BEGUN else f"({newline}? {rules.tag(THINK)} {rest})?"
+def _thought_rule(
+    rules: Rules, layout: Layout, callables: Callables, after: str, mixed: bool
+) -> str:
+    """A reply from inside its thought. `after` is what follows the closing tag."""
+    if not layout.call_ends_thought:
+        return f"{rules.text_through(THINK_END)} {after}"
+    opener = layout.format.opener
+    calls = layout.format.opened_rule(rules, callables, mixed)
+    return one_of(
+        [
+            f"{rules.text_through(THINK_END, [containing(opener)])} {after}",
+            f"{rules.text_through(opener, [containing(THINK_END)])} {calls}",
+        ]
+    )
 
 
 def _answer_rule(rules: Rules, layout: Layout, output: StructuredOutputsParams) -> str:

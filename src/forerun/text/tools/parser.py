@@ -36,8 +36,7 @@ class ReplyParser:
         if self._layout.thinking is Thinking.POSSIBLE:
             thinks = yield from cursor.accept_after_space(THINK)
         if thinks:
-            yield from cursor.until(reply.thought.write, THINK_END, due=True)
-            cursor.settle()
+            yield from self._read_thought()
             reply.prose.keep_leading = False
         yield from self._read_text_and_calls()
 
@@ -48,7 +47,10 @@ class ReplyParser:
         if self._layout.thinking is Thinking.POSSIBLE:
             thinks = (yield from cursor.accept(THINK)) or (yield from cursor.accept("\n" + THINK))
         if thinks:
-            yield from cursor.until(reply.thought.write, THINK_END, due=True)
+            yield from self._read_thought()
+            if reply.calls:
+                yield from self._read_text_and_calls()
+                return
             gap = self._format.after_thought
             if not (yield from cursor.accept(gap)):
                 cursor.accept_cut_off(gap)
@@ -61,11 +63,25 @@ class ReplyParser:
             yield from cursor.accept(self._format.answer_tags[0] + "\n")
         yield from cursor.until(reply.content)
 
+    def _read_thought(self) -> Reading[None]:
+        """Reads through the closing tag, or through the call that ends the thought."""
+        cursor, reply, opener = self._cursor, self._reply, self._format.opener
+        tags = [THINK_END, opener] if self._layout.call_ends_thought else [THINK_END]
+        while (yield from cursor.until(reply.thought.write, *tags, due=True)) == opener:
+            cursor.settle(keep=opener)
+            yield from self._format.read_block(cursor, reply)
+            if reply.calls:
+                return
+            reply.thought.write(cursor.settle())  # it only spoke of the tag
+        cursor.settle()
+
     def _read_text_and_calls(self) -> Reading[None]:
         cursor, reply = self._cursor, self._reply
         tags = list(self._format.answer_tags or ())
+        if reply.calls:  # one has ended the thought, whose closing tag may still come
+            tags.append(THINK_END)
         if reply.tools:
-            tags.append(self._format.opener)
+            tags += filter(None, [self._format.opener, self._format.inner_opener])
             yield from self._format.read_unannounced(cursor, reply)
         reply.prose.write(cursor.settle())
         met_markup = False
@@ -73,6 +89,9 @@ class ReplyParser:
             cursor.settle(keep=tag)
             if tag == self._format.opener:
                 yield from self._format.read_block(cursor, reply)
+                reply.prose.write(cursor.settle())
+            elif tag == self._format.inner_opener:
+                yield from self._format.read_inner(cursor, reply)
                 reply.prose.write(cursor.settle())
             else:
                 met_markup, reply.prose.keep_leading = True, False

@@ -20,13 +20,25 @@ def one_of(alternatives: Iterable[str]) -> str:
     return "(" + " | ".join(alternatives) + ")"
 
 
+def containing(tag: str) -> str:
+    """As a beginning to exclude, this rules out `tag` anywhere in a text."""
+    return f"{ANY_TEXT} {quote(tag)}"
+
+
 class Rules:
     def __init__(self, special_id: Callable[[str], int | None]) -> None:
         self._special_id = special_id
         self._heads: dict[tuple[str, str], str] = {}
+        self._built: dict[str, str] = {}
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
+
+    def once(self, key: str, body: Callable[[], str]) -> str:
+        """A rule that is slow to build, and is used in several places."""
+        if key not in self._built:
+            self._built[key] = self.rule(body())
+        return self._built[key]
 
     def lazy(self, body: str) -> str:
         """A lexeme that ends as soon as it matches, and beats the others that could go on."""
@@ -41,14 +53,14 @@ class Rules:
 
     def text_without(self, tag: str, not_starting: Iterable[str] = ()) -> str:
         """Any text, or none, in which `tag` is not spelled out."""
-        excluded = [f"{ANY_TEXT} {quote(tag)}", *not_starting]
+        excluded = [containing(tag), *not_starting]
         return self.terminal("/(?s:.+)/" + _excluding(excluded)) + "?"
 
     def text_through(self, tag: str, not_starting: Iterable[str] = ()) -> str:
         """Any text up to and including the first `tag`."""
         if self._special_id(tag) is not None:
             return f"{self.text_without(tag, not_starting)} {self.tag(tag)}"
-        return self.lazy(self.terminal(f"({ANY_TEXT} {quote(tag)})" + _excluding(not_starting)))
+        return self.lazy(self.terminal(f"({containing(tag)})" + _excluding(not_starting)))
 
     def grammar(self, start: str) -> str:
         lines = [

@@ -28,9 +28,11 @@ class Format(ABC):
     """Calls come in blocks. Each begins with `opener`, and holds one call or a list of them."""
 
     opener: str
+    inner_opener: str | None = None  # follows `opener`, and begins a call without it too
     inner_tags: tuple[str, ...] = ()
     between_blocks: str | None = "\n"  # None where one block holds all the calls
     after_thought = "\n\n"
+    call_ends_thought = False  # otherwise a call in a thought is a part of it
     answer_tags: tuple[str, str] | None = None  # around the text of an answer
 
     def prompt(
@@ -46,6 +48,10 @@ class Format(ABC):
     @abstractmethod
     def read_block(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         """Reads what follows the opener. Text that it takes and does not settle is content."""
+
+    def read_inner(self, cursor: Cursor, reply: Reply) -> Reading[None]:
+        """Reads what follows the inner opener, in the formats that have one."""
+        yield from ()
 
     def read_unannounced(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         """Reads calls that begin a reply with no opener, in the formats that have such."""
@@ -74,6 +80,10 @@ class Format(ABC):
         block = rules.rule(self.block_rule(rules, callables))
         called = f"{rules.text_through(self.opener, not_starting)} {block}"
         return f"({called})* {prose}" if callables.many else one_of([called, prose])
+
+    def opened_rule(self, rules: Rules, callables: Callables, mixed: bool) -> str:
+        """What follows the first opener in `mixed_rule` or `calls_rule`, if `call_ends_thought`."""
+        raise NotImplementedError
 
 
 def repeated(item: str, separator: str, many: bool) -> str:
