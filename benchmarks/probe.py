@@ -34,26 +34,43 @@ class Probe:
         self.isa = self.llm.isa
         self._runner = runner = self.llm._driver.engine.runner
         self.weight_bytes = runner.weight_bytes
-        model = runner.model
+        model, layout = runner.model, runner.kv.layout
         # A prompt's tokens skip the vocabulary, and the last layer once it has their keys.
-        *others, last = model.layers
-        shape = last.attention
+        *others, _ = model._stack
+        shape = model.attention
         self.prefill_products = sum(layer.weight_count for layer in others) + shape.weight_count
         self.prefill_products -= model.hidden * shape.heads * shape.head_dim
-        self.kv_bytes_per_token = runner.kv.layout.page_bytes // PAGE_TOKENS
+        self.kv_bytes_per_token = (layout.page_bytes + layout.sliding_page_bytes) // PAGE_TOKENS
         self._tables: dict[int, PageTable] = {}
 
     def step_seconds(self, rows: int, context: int) -> float:
         """One whole pass over a chain, with logits for every row."""
         table, kv = self._table_at(context), self._runner.kv
         assert kv.reserve(table, rows)
-        return self._time(Slot(_tokens(rows), context, table.pages, rows, range(-1, rows - 1)))
+        chain = range(-1, rows - 1)
+        return self._time(Slot(_tokens(rows), context, table.pages, rows, chain, table=table))
+
+    def commit_seconds(self, parents: Sequence[int], kept: Sequence[int], context: int) -> float:
+        """A pass over a tree and the commit of its kept rows, on a fork of a cached context."""
+        kv, table, ids = self._runner.kv, PageTable(), _tokens(context + 1 + len(parents))
+        assert kv.fork(self._table_at(context), table, len(ids))
+        for shape, rows in (([-1], [0]), (parents, kept)):  # the first gives it a state of its own
+            start = time.perf_counter()
+            assert kv.reserve(table, len(shape))
+            tokens = _tokens(len(shape))
+            self._runner.run(
+                [Slot(tokens, table.cached, table.pages, len(shape), shape, table=table)]
+            )
+            kv.commit(table, ids, rows)
+        seconds = time.perf_counter() - start
+        kv.free(table)
+        return seconds
 
     def prefill_seconds(self, tokens: int) -> float:
         table, kv = PageTable(), self._runner.kv
         ids = _tokens(tokens)
         assert kv.allocate(table, ids)
-        seconds = self._time(Slot(ids, 0, table.pages, 1))
+        seconds = self._time(kv.chunk_slot(table, ids, 1))
         kv.free(table)
         return seconds
 
@@ -65,7 +82,7 @@ class Probe:
         ids, kv, table, rows = list(token_ids), self._runner.kv, PageTable(), []
         assert kv.allocate(table, ids)
         while chunk := ids[table.cached : table.cached + _CHUNK]:
-            slot = Slot(chunk, table.cached, table.pages, len(chunk))
+            slot = kv.chunk_slot(table, chunk, len(chunk))
             rows.append(self._runner.run([slot]).numpy().copy())
             kv.commit(table, ids, range(len(chunk)))
         kv.free(table)
@@ -82,7 +99,7 @@ class Probe:
             ids, kv, table = _tokens(context), self._runner.kv, PageTable()
             assert kv.allocate(table, ids)
             while chunk := ids[table.cached : table.cached + _CHUNK]:
-                self._runner.run([Slot(chunk, table.cached, table.pages, 0)])
+                self._runner.run([kv.chunk_slot(table, chunk, 0)])
                 kv.commit(table, ids, range(len(chunk)))
             self._tables[context] = table
         return self._tables[context]

@@ -73,6 +73,18 @@ SlotArray<T> per_slot(const Optional<T, 2>& array, size_t slots) {
   return {array->size() ? array->data() : &kNothing, static_cast<int64_t>(array->shape(1))};
 }
 
+std::span<const RecurrentStep> steps_of(const Array<int32_t, 2>& steps) {
+  require(steps.shape(1) * sizeof(int32_t) == sizeof(RecurrentStep), "a step has four columns");
+  return {reinterpret_cast<const RecurrentStep*>(steps.data()), steps.shape(0)};
+}
+
+Activation activation_named(const std::string& name) {
+  require(name == "none" || name == "sigmoid" || name == "silu", "no such activation");
+  return name == "none"   ? Activation::none
+         : name == "silu" ? Activation::silu
+                          : Activation::sigmoid;
+}
+
 // A read-only view that keeps its batch alive.
 template <class T>
 auto field(std::vector<T> Batch::* member) {
@@ -87,6 +99,17 @@ void bind_preprocess(nb::module_& module) {
            [](Batch& batch, const Batch& sliding) {
              require(sliding.tokens == batch.tokens, "the sliding batch has other tokens");
              batch.sliding.push_back(Batch(sliding));
+           })
+      .def("set_recurrence",
+           [](Batch& batch, Array<int32_t, 2> steps, Array<int32_t, 1> starts) {
+             const auto given = steps_of(steps);
+             const auto bounds = span_of(starts);
+             require(bounds.size() == size_t(batch.slots) + 1 && bounds[0] == 0 &&
+                         std::is_sorted(bounds.begin(), bounds.end()) &&
+                         size_t(bounds.back()) == given.size(),
+                     "the slots' steps do not add up");
+             batch.steps.assign(given.begin(), given.end());
+             batch.step_starts = vector_of(starts);
            })
       .def_ro("tree_depth", &Batch::tree_depth)
       .def_prop_ro("ids", field(&Batch::ids))
@@ -205,6 +228,22 @@ void bind_storage(nb::module_& module) {
         for (size_t i = 0; i < from.size(); ++i) states.copy(from[i], to[i]);
       });
 
+  nb::class_<RecurrentCache>(module, "RecurrentCache")
+      .def("__init__",
+           [](RecurrentCache* cache, std::shared_ptr<Cpu> cpu,
+              std::tuple<int, int, int, int, int, int, bool> shape, int layers, int states,
+              int log_rows) {
+             const auto [channels, taps, key_heads, value_heads, key_dim, value_dim, tiled] = shape;
+             new (cache) RecurrentCache(
+                 cpu, {channels, taps, key_heads, value_heads, key_dim, value_dim, tiled}, layers,
+                 states, log_rows);
+           })
+      .def("replay", [](RecurrentCache& cache, Array<int32_t, 2> steps) {
+        const auto given = steps_of(steps);
+        WithoutGil released;
+        cache.replay(given);
+      });
+
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int>())
       .def_static("page_bytes", &KvCache::page_bytes)
@@ -260,6 +299,23 @@ void bind_program(nb::module_& module) {
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("geglu", &Program::geglu)
+      .def("gate",
+           [](Program& program, int x, int gates, const std::string& activation) {
+             return program.gate(x, gates, activation_named(activation));
+           })
+      .def("short_conv",
+           [](Program& program, int x, std::shared_ptr<RecurrentCache> cache, int layer,
+              Array<float, 2> weights, const std::string& activation) {
+             return program.short_conv(x, cache, layer,
+                                       {weights.data(), weights.data() + weights.size()},
+                                       activation_named(activation));
+           })
+      .def("gated_delta",
+           [](Program& program, int qkv, int gates, std::shared_ptr<RecurrentCache> cache,
+              int layer, Array<float, 1> rates, Array<float, 1> biases) {
+             return program.gated_delta(qkv, gates, cache, layer, vector_of(rates),
+                                        vector_of(biases));
+           })
       .def("output_rows", &Program::output_rows)
       .def("finish", &Program::finish)
       .def("result_shape", &Program::result_shape)
@@ -319,6 +375,8 @@ NB_MODULE(_native, module) {
   // An engine that is still alive at exit is no leak worth a page on the user's terminal.
   nb::set_leak_warnings(false);
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_DRAFT_ROWS") = kMaxTreeRows;
+  module.attr("MAX_TAPS") = kMaxTaps;
   bind_preprocess(module);
   bind_cpu(module);
   bind_storage(module);

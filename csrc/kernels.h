@@ -15,6 +15,8 @@ constexpr int kMaxTreeRows = 128;
 constexpr int kMaxBlockRows = 96;    // rows in one matrix task
 constexpr int kMaxQueries = 48;      // queries in one attention task
 constexpr int kSegmentTokens = 128;  // keys between two updates of a running softmax
+constexpr int kMaxTaps = 16;         // of a short convolution
+constexpr int kConvChannels = 1024;  // in one task of it
 
 // The last two hold GGUF's types of those names, and int4 can hold its Q4_0.
 enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_k };
@@ -90,6 +92,44 @@ struct CacheKernels {
   void (*attend)(const AttentionTask&);
 };
 
+enum class Activation { none, sigmoid, silu };
+
+// batch.py describes these.
+constexpr int kZeros = -1, kCarry = -2;
+struct RecurrentStep {
+  int32_t token, log, load, save;
+};
+
+// One slot's steps over a block of channels. The pointers are to the block's first, in row 0.
+struct ConvTask {
+  const RecurrentStep *steps, *end;
+  int taps, channels;
+  size_t width;  // of the rows of the input, the output, the weights and a state
+  const float *input, *weights;
+  float *output, *states, *log;
+  size_t state_stride, log_stride;
+  Activation activation;
+};
+
+// A token's row, prepared for the delta rule. It begins with its keys, and these are the offsets of
+// the other parts. An overlap is a head's key times its query.
+struct DeltaLayout {
+  int key_heads, value_heads, key_dim, value_dim;
+  int values, decays, betas, queries, overlaps;
+  size_t width;
+};
+
+// One slot's steps over one value head, whose state is [tile of columns, key, column in the tile].
+struct DeltaTask {
+  const RecurrentStep *steps, *end;
+  const DeltaLayout* layout;
+  int head, key_head;
+  const float *rows, *log;
+  float *output, *states;
+  size_t output_stride, state_stride, log_stride;
+  float* scratch;  // key_dim * kGroup
+};
+
 struct Kernels {
   const char* name;
   int lanes;
@@ -107,6 +147,12 @@ struct Kernels {
   int (*argmax)(const float* values, int count);
   // Writes exp((value - shift) * scale) for each value, and returns their sum.
   double (*exponentials)(const float* values, int count, float shift, float scale, float* output);
+  void (*gate)(const float* input, const float* gates, bool one_gate, Activation, int width,
+               float* output);
+  void (*convolve)(const ConvTask&);
+  void (*prepare_delta_row)(const DeltaLayout&, const float* qkv, const float* gates,
+                            const float* rates, const float* biases, float* row);
+  void (*delta_rule)(const DeltaTask&);
 };
 
 extern "C" {

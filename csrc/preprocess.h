@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <span>
 #include <vector>
+
+#include "kernels.h"
 
 namespace forerun {
 
@@ -63,6 +65,13 @@ struct Batch {
 
   // The same tokens for each window of the model's sliding layers, with those layers' pages.
   std::vector<Batch> sliding;
+
+  // For recurrent layers, if the model has any.
+  std::vector<RecurrentStep> steps;
+  std::vector<int32_t> step_starts;  // [slots + 1]
+  std::span<const RecurrentStep> steps_of(int slot) const {
+    return {steps.data() + step_starts[slot], steps.data() + step_starts[slot + 1]};
+  }
 };
 
 Batch preprocess(const SlotTable& table);

@@ -20,6 +20,12 @@ void Program::use(const std::shared_ptr<KvCache>& cache, int layer, std::optiona
   caches_.emplace(cache, sliding);
 }
 
+void Program::use(const std::shared_ptr<RecurrentCache>& cache, int layer) {
+  require(&cache->cpu() == cpu_.get(), "the cache belongs to another backend");
+  require(layer >= 0 && layer < cache->layers(), "the cache has no such layer");
+  recurrent_caches_.insert(cache);
+}
+
 int Program::record(const char* kind, int width, bool only_outputs, decltype(Operation::run) run) {
   require(result_ < 0, "the program is finished");
   const int result = static_cast<int>(values_.size());
@@ -238,6 +244,51 @@ int Program::geglu(int x) {
                 });
 }
 
+int Program::gate(int x, int gates, Activation activation) {
+  const Value value = use(x), gating = use(gates);
+  require((gating.width == value.width || gating.width == 1) &&
+              gating.only_outputs == value.only_outputs,
+          "gates need their input's shape, or one column");
+  return record("other", value.width, value.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  cpu_->for_rows(rows, value.width, [&](size_t row) {
+                    cpu_->kernels.gate(data(x) + row * value.width,
+                                       data(gates) + row * gating.width, gating.width == 1,
+                                       activation, value.width, result + row * value.width);
+                  });
+                });
+}
+
+int Program::short_conv(int x, std::shared_ptr<RecurrentCache> cache, int layer,
+                        std::vector<float> weights, Activation activation) {
+  const Value value = use(x);
+  use(cache, layer);
+  const RecurrentShape& shape = cache->shape();
+  require(!value.only_outputs && value.width == shape.channels &&
+              weights.size() == size_t(shape.taps + 1) * shape.channels &&
+              activation != Activation::sigmoid,
+          "the convolution does not fit the cache");
+  return record("recurrent", value.width, false, [=, this](const Batch& batch, int, float* result) {
+    cache->convolve(layer, batch, data(x), weights.data(), activation, result);
+  });
+}
+
+int Program::gated_delta(int qkv, int gates, std::shared_ptr<RecurrentCache> cache, int layer,
+                         std::vector<float> rates, std::vector<float> biases) {
+  const Value value = use(qkv), gating = use(gates);
+  use(cache, layer);
+  const RecurrentShape& shape = cache->shape();
+  const int heads = shape.value_heads, width = heads * shape.value_dim;
+  require(!value.only_outputs && !gating.only_outputs && value.width == shape.channels &&
+              value.width == 2 * shape.key_heads * shape.key_dim + width &&
+              gating.width == 2 * heads && rates.size() == size_t(heads) &&
+              biases.size() == size_t(heads),
+          "the delta rule's inputs do not fit the cache");
+  return record("recurrent", width, false, [=, this](const Batch& batch, int, float* result) {
+    cache->delta_rule(layer, batch, data(qkv), data(gates), rates.data(), biases.data(), result);
+  });
+}
+
 int Program::output_rows(int x) {
   const Value value = use(x);
   const size_t width = value.width;
@@ -284,6 +335,10 @@ void Program::check(const Batch& batch, const PassInputs& inputs) const {
   for (const auto& [cache, sliding] : caches_) {
     require(!sliding || *sliding < batch.sliding.size(), "the batch has no pages for a window");
     cache->check(sliding ? batch.sliding[*sliding] : batch);
+  }
+  for (const auto& cache : recurrent_caches_) {
+    require(!batch.step_starts.empty(), "the batch has no steps for recurrent layers");
+    for (int slot = 0; slot < batch.slots; ++slot) cache->check(batch.steps_of(slot), batch.tokens);
   }
 }
 

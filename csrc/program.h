@@ -12,6 +12,7 @@
 #include "experts.h"
 #include "kv_cache.h"
 #include "matrix.h"
+#include "recurrent_cache.h"
 #include "states.h"
 
 namespace forerun {
@@ -48,6 +49,11 @@ class Program {
   int add(int left, int right);
   int scale(int x, float factor);
   int geglu(int x);
+  int gate(int x, int gates, Activation activation);
+  int short_conv(int x, std::shared_ptr<RecurrentCache> cache, int layer,
+                 std::vector<float> weights, Activation activation);
+  int gated_delta(int qkv, int gates, std::shared_ptr<RecurrentCache> cache, int layer,
+                  std::vector<float> rates, std::vector<float> biases);
   int output_rows(int x);
   // Ends the recording, and gives each value a buffer that no live value has.
   void finish(int result);
@@ -78,6 +84,7 @@ class Program {
 
   Value use(int value);
   void use(const std::shared_ptr<KvCache>& cache, int layer, std::optional<size_t> sliding = {});
+  void use(const std::shared_ptr<RecurrentCache>& cache, int layer);
   void check(const Batch& batch, const PassInputs& inputs) const;
   int record(const char* kind, int width, bool only_outputs, decltype(Operation::run) run);
   const float* data(int value) const { return values_[value].data; }
@@ -93,6 +100,7 @@ class Program {
   int expert_layers_ = 0, experts_read_ = 0;
   // Each with its index in the batch's `sliding`.
   std::set<std::pair<std::shared_ptr<KvCache>, std::optional<size_t>>> caches_;
+  std::set<std::shared_ptr<RecurrentCache>> recurrent_caches_;
   int vocabulary_ = 0;
 };
 

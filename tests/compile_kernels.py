@@ -14,7 +14,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from forerun.backends.contract import Draw, Filters, Links
+from forerun.backends.contract import Draw, Filters, Links, RecurrentShape
 from forerun.backends.cuda import draw
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu, Launch
@@ -104,6 +104,19 @@ def plan_the_rest(backend):
     draw.standings(logits, first, first)
 
 
+def plan_recurrence(backend):
+    shape, heads = RecurrentShape(8192, 4, 16, 32, 128, 128), np.ones(32, np.float32)
+    cache, gates = backend.recurrent_cache(shape, 2, 2, 2), backend.matrix("bf16", 64, 8192)
+
+    def forward(ops, x):
+        qkv = ops.short_conv(x, cache, 1, np.ones((5, 8192), np.float32), "silu")
+        mixed = ops.gated_delta(qkv, ops.linear(x, gates), cache, 1, heads, heads)
+        return ops.gate(mixed, mixed, "silu")
+
+    rowwise(backend, forward, 8192)(np.zeros((1, 8192), np.float32))
+    cache.replay(np.array([[-1, 0, 0, 0]], np.int32))
+
+
 def main():
     capability = int(sys.argv[1])
     compiled = compile_instead_of_running(capability)
@@ -112,6 +125,7 @@ def main():
     for format in ("f16", "int8", "int4", "q4_k", "f32"):
         plan_product(backend, format, 512)
     plan_the_rest(backend)
+    plan_recurrence(backend)
     for launch, kernel in compiled.values():
         description = {
             "name": kernel.name,

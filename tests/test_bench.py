@@ -68,7 +68,7 @@ def test_a_difference_is_reported(bench, monkeypatch):
 
     def faulty(step, chunk, draft):
         add(step, chunk, Draft([draft.tokens[0], *[7] * (len(draft.tokens) - 1)], *draft[1:]))
-        step.entries[-1].draft = draft
+        step.scheduled[-1].draft = draft
 
     monkeypatch.setattr(engine.Step, "add", faulty)
     ran = bench()

@@ -32,7 +32,7 @@ def joined(deltas):
     return gathered
 
 
-def heard(gathered):
+def events_of(gathered):
     return [
         (it.token_ids, it.token_texts, it.text, it.logprobs, it.prompt_logprobs, it.finish_reason)
         for it in gathered.choices()
@@ -55,7 +55,7 @@ def test_after_any_step(tiny, case):
         prior_output = pickle.loads(pickle.dumps(joined(before).choices()))
         rest = steps_of(engine_of(second), dataclasses.replace(request, prior_output=prior_output))
         found = joined([*before, *(delta for step in rest for delta in step)])
-        assert heard(found) == heard(whole)
+        assert events_of(found) == events_of(whole)
         assert essence(found.results.values()) == essence(whole.results.values())
         assert found.results[0].metrics.cached_tokens <= 30
     assert_idle(second)

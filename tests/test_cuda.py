@@ -51,6 +51,8 @@ def test_every_kernel_compiles(capability, tmp_path):
 
     source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
     assert {kernel["name"] for kernel in kernels} == set(re.findall(r"launch\(\s*(_\w+)", source))
+    names = [kernel["name"] for kernel in kernels]
+    assert names.count("_delta_rule") == names.count("_convolve") == 1  # for a pass and a replay
     for kernel in kernels:
         assert kernel["binary_bytes"] and kernel["shared_bytes"] <= GPUS[capability][1], kernel
         if kernel["name"] == "_attend" or kernel["type"] == "bf16":

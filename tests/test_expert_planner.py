@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from forerun import LLM
-from forerun.speculation.cost import ActiveExperts, CostCurve, Load
+from forerun.speculation.cost import ActiveExperts, BatchShape, CostCurve
 from harness import engine_of, plain_llm, prompt, simulate_time
 from test_planner import PARAMS, Oracle, target_rows
 from tiny_models import write_tiny
@@ -70,13 +70,15 @@ def test_the_cost_of_a_few_rows_foretells_that_of_many():
         rows = chooser.randint(1, 4)
         experts = read(rows, chooser)
         for curve in (counting, blind):
-            curve.record(Load(rows, 0, 0), truth(rows, experts), experts)
+            curve.record(BatchShape(rows, 0, 0), truth(rows, experts), experts)
     for rows in (1, 4, 16):
-        load, true = Load(rows, 0, 0), truth(rows, mean_read(rows))
+        load, true = BatchShape(rows, 0, 0), truth(rows, mean_read(rows))
         assert counting.seconds(load) == pytest.approx(true, rel=0.1)
     assert abs(counting.seconds(load) - true) < abs(blind.seconds(load) - true) / 2
     # A crowd has read nearly every expert already.
-    alone, in_a_crowd = (counting.extra_seconds(Load(n, 0, 0), 2, 0, hope=0)[2] for n in (1, 48))
+    alone, in_a_crowd = (
+        counting.extra_seconds(BatchShape(n, 0, 0), 2, 0, hope=0)[2] for n in (1, 48)
+    )
     assert alone > 3 * in_a_crowd
 
 

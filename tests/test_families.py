@@ -21,7 +21,7 @@ from forerun.text.tools.formats.hermes import Ernie, Hermes
 from forerun.text.tools.formats.mistral import MistralArray
 from test_oracle import SHORT, altered, rope, tiny_errors
 from test_tools import ASK, TEMPLATES, gather, record
-from tiny_models import FAMILIES, write_tiny
+from tiny_models import FAMILIES, HYBRIDS, write_tiny
 
 NEWER = [family for family in FAMILIES if family != "llama"]
 TIED = {"tie_word_embeddings": True, "dtype": "bfloat16"}
@@ -32,6 +32,8 @@ ODD = {
     "num_attention_heads": 3,
     "num_key_value_heads": 1,
     "head_dim": 12,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 37,
     "vocab_size": 323,
 }
 DEEP = {"num_hidden_layers": 6}
@@ -93,6 +95,8 @@ def test_logits(every_isa, folders, family):
 @pytest.mark.parametrize("shape", [TIED, ODD], ids=["bf16-tied", "odd"])
 @pytest.mark.parametrize("family", NEWER)
 def test_shapes(tmp_path, family, shape):
+    if family.startswith(("qwen3_5", "qwen3_next")):  # a quarter of 12 has no pairs
+        shape = shape | {"partial_rotary_factor": 0.5}
     assert tiny_errors(write_tiny(family, tmp_path, **shape)).max() < 1e-3
 
 
@@ -131,6 +135,9 @@ OPTIONAL = {
 @pytest.mark.parametrize("family", NEWER)
 def test_absent_settings_default_as_in_transformers(folders, tmp_path, family):
     config = {key: v for key, v in config_of(folders[family]).items() if key not in OPTIONAL}
+    if family in HYBRIDS:  # whose tensors follow from these
+        kept = config_of(folders[family]).items()
+        config |= {key: v for key, v in kept if key in ("layer_types", "mlp_only_layers")}
     assert tiny_errors(with_config(folders[family], tmp_path, config)).max() < 1e-3
 
 
@@ -163,7 +170,9 @@ def test_a_missing_expert_is_named(folders, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_config_foretells_the_size(folders, family):
     tensors = load_file(folders[family] / "model.safetensors")
-    stored = sum(each.numel() for name, each in tensors.items() if each.squeeze().ndim == 2)
+    stored = sum(
+        each.numel() for name, each in tensors.items() if each.ndim == 2 and min(each.shape) > 1
+    )
     assert build_model(Settings(family, config_of(folders[family]))).weight_count == stored
 
 

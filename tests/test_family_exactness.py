@@ -1,5 +1,7 @@
 """Every family's ids and logprobs are bit-equal to those of plain decoding, alone."""
 
+import itertools
+
 import pytest
 
 from forerun import LLM, SamplingParams
@@ -12,7 +14,7 @@ MIXTURES = [family for family in FAMILIES if family.endswith("_moe")]
 CASES = [
     *((family, None) for family in NEWER),
     *((family, quantization) for family in MIXTURES for quantization in ("int8", "int4")),
-    *zip([f for f in NEWER if f not in MIXTURES], ["int8", "int4"] * 2 + ["int8"], strict=True),
+    *zip([f for f in NEWER if f not in MIXTURES], itertools.cycle(["int8", "int4"]), strict=False),
 ]
 
 

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from forerun import LLM
-from harness import prompt
+from harness import engine_of, prompt
 from head_harness import ask_head, chains, record_logits
 from tiny_heads import (
     EAGLE_TARGET_LAYERS,
     TAPS,
     Eagle3Reference,
     MtpReference,
+    QwenMtpReference,
     edit_config,
     edit_tensors,
     load_target,
@@ -71,6 +72,15 @@ def test_mtp_against_transformers(tmp_path, family, tied):
     assert_matches(folder, {"method": "mtp"}, expected)
     headless, head = split_mtp(folder, tmp_path / "headless", tmp_path / "head")
     assert_matches(headless, {"model": head}, expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"])
+def test_qwens_mtp(tmp_path, family):
+    options = {"mlp_only_layers": []} if family == "qwen3_next" else {}
+    folder = write_with_mtp(family, tmp_path / "whole", **options)
+    head = QwenMtpReference(folder, tmp_path / "block")
+    assert_matches(folder, {"method": "mtp"}, by_reference(head.target, head))
+    assert engine_of(LLM(folder)).speculator.model.name == "mtp"
 
 
 @pytest.fixture(scope="module")

@@ -24,7 +24,7 @@ LAYERS = [
 
 class Uneven(Gemma3):
     def build_layers(self, settings):
-        return [Gemma3(Settings("layer", own)).layers[0] for own in settings.config["layers"]]
+        return [Gemma3(Settings("layer", own))._stack[0] for own in settings.config["layers"]]
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,8 @@ def errors(folder, result):
     [output] = result.outputs
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        logits = oracle(torch.tensor([result.prompt_token_ids + output.token_ids])).logits[0]
+        ids = torch.tensor([result.prompt_token_ids + output.token_ids])
+        logits = oracle(ids, use_cache=False).logits[0]
     rows = zip(
         logits.log_softmax(-1)[:-1], result.prompt_logprobs[1:] + output.logprobs, strict=True
     )

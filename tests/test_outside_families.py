@@ -82,16 +82,20 @@ def test_a_broken_package_spoils_only_its_own_family(seed, tiny, site):
 def test_a_refusal_lists_the_outside_families(seed, site):
     install(site, {"forerun.models": {"Installed": "forerun_seed:seed_oss"}})
     register("Registered", print)
-    with pytest.raises(ModelError, match=r"Installed, LlamaForCausalLM.*Registered"):
+    with pytest.raises(ModelError, match=r"Installed, .*LlamaForCausalLM.*Registered"):
         LLM(seed)
 
 
 def test_a_subclass_with_its_own_pass_and_cache(tiny):
     class Deeper(Decoder):
-        def forward(self, ops, cache, every_row=False):
+        def declare(self, weights):
+            super().declare(weights)
+            self.layers = ()
+
+        def forward(self, ops, cache, **options):
             spare = ops.linear(ops.embed(self.embedding), self.output)
             ops.attention(spare, cache, self.depth, 1.0)
-            return super().forward(ops, cache, every_row)
+            return super().forward(ops, cache, **options)
 
     def family(settings):
         model = Deeper(settings, Attention(), lambda _: Mlp(settings.integer("intermediate_size")))

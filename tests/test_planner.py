@@ -7,7 +7,7 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.speculation.acceptance import Acceptance
-from forerun.speculation.cost import CostCurve, Load
+from forerun.speculation.cost import BatchShape, CostCurve
 from forerun.speculation.proposer import Proposer
 from harness import VOCABULARY, engine_of, plain_llm, prompt, simulate_time, solo
 from tiny_models import write_tiny_llama
@@ -70,10 +70,11 @@ def test_the_cost_curve_finds_a_tiles_edge_through_noise_and_drift():
         rows = chooser.randint(1, 14)
         hiccup = 20 if step % 97 == 50 else 1
         curve.record(
-            Load(rows, 0, 0), truth(rows) * (1 + step / 1500) * chooser.gauss(1, 0.05) * hiccup
+            BatchShape(rows, 0, 0),
+            truth(rows) * (1 + step / 1500) * chooser.gauss(1, 0.05) * hiccup,
         )
     for rows in (1, 4, 8, 9, 14):
-        assert curve.seconds(Load(rows, 0, 0)) == pytest.approx(2 * truth(rows), rel=0.08)
+        assert curve.seconds(BatchShape(rows, 0, 0)) == pytest.approx(2 * truth(rows), rel=0.08)
 
 
 def test_acceptance_learns_each_drafters_true_rate():

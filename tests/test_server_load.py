@@ -167,7 +167,7 @@ def test_a_failed_generation_is_reported_and_the_next_is_served(narrow, monkeypa
         raise ModelError("the logits are not numbers")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Sequence, "walk", fail)
+        patch.setattr(Sequence, "verify", fail)
         with pytest.raises(openai.InternalServerError, match="not numbers"):
             narrow.chat()
         with pytest.raises(openai.APIError, match="not numbers"):

@@ -15,7 +15,7 @@ def test_a_step_gets_the_rows_that_fit_its_time():
     scheduler = Scheduler(None, 64, 512)
     scheduler.record(rows=500, seconds=9)
     assert scheduler.max_prompt_tokens == 512
-    scheduler.pace_prompts()
+    scheduler.pace_prefill()
     assert scheduler.max_prompt_tokens == 32
     scheduler.running = [None] * 10
     scheduler.record(rows=500, seconds=0.5)
@@ -38,7 +38,7 @@ def test_a_step_gets_the_rows_that_fit_its_time():
     ],
 )
 def test_prompts_and_drafts_share_the_cap_while_a_reply_waits(
-    tiny, replies, prompts, tokens, spare_rows
+    tiny, replies, prompts, tokens, draft_budget
 ):
     config = EngineConfig(model=tiny, threads=1, max_num_batched_tokens=100)
     engine, processor = load_engine(config, None, None)
@@ -54,7 +54,7 @@ def test_prompts_and_drafts_share_the_cap_while_a_reply_waits(
         add(id, length)
     engine.scheduler.paced_token_budget = 40 + replies
     assert [chunk.tokens for chunk in engine.scheduler.schedule()] == tokens
-    assert engine.scheduler.spare_rows == spare_rows
+    assert engine.scheduler.draft_budget == draft_budget
 
 
 def test_the_server_paces_a_prompt(tiny, monkeypatch):

@@ -143,3 +143,13 @@ def test_a_paused_reply_gives_up_its_draft_models_pages_too(model):
     assert pool.available < pool.count
     engine.pause(0)
     assert_idle(llm)
+
+
+def test_mistrals_cache_has_the_size_that_was_asked_for(tmp_path):
+    llm = LLM(
+        write_tiny("mistral", tmp_path, sliding_window=100), max_num_seqs=1, kv_cache_tokens=6400
+    )
+    prompts, params = [prompt(40, seed) for seed in range(100)], SamplingParams(max_tokens=1)
+    llm.generate(prompts, params)
+    assert engine_of(llm).runner.kv.usage() == (200, 0, 100)
+    assert {it.metrics.cached_tokens for it in llm.generate(prompts, params)} == {32}

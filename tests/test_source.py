@@ -283,3 +283,11 @@ def test_malformed_json_is_named(tmp_path: Path, content: bytes) -> None:
 def test_a_mirror_whose_api_names_a_commit_that_it_lacks(hub: Hub) -> None:
     hub.announced, hub.failure = "b" * 40, ("b" * 40, 404, "")
     assert "w" in Checkpoint(locate(NAME))
+
+
+def test_another_programs_download_from_a_commit_that_a_mirror_cannot_list(hub: Hub) -> None:
+    served, hub.commit = hub.commit, "b" * 40
+    for name in ("config.json", "part.safetensors"):
+        hf_hub_download(NAME, name)
+    hub.commit, hub.failure = served, ("b" * 40, 404, "")
+    assert "w" in Checkpoint(locate(NAME))

@@ -44,6 +44,10 @@ def write_with_mtp(family, folder, **overrides):
         like, block = "model.layers.0.", "model.mtp_block.0."
         norms = ["model.mtp_emb_norm.0", "model.mtp_hidden_norm.0"]
         projection = "model.mtp_linear_proj.0"
+    elif family.startswith("qwen"):
+        like, block = "model.layers.1.", "mtp.layers.0."
+        norms = ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"]
+        projection = "mtp.fc"
     else:
         like, block = f"model.layers.{depth - 1}.", f"model.layers.{depth}."
         norms = [block + name for name in ("enorm", "hnorm", "shared_head.norm")]
@@ -54,7 +58,10 @@ def write_with_mtp(family, folder, **overrides):
     } | {f"{projection}.weight": (hidden, 2 * hidden)}
     head = {name: random_weight(name, shape, generator) for name, shape in shapes.items()}
     head |= {f"{name}.weight": random_weight("norm.weight", hidden, generator) for name in norms}
-    edit_config(folder, num_nextn_predict_layers=1, num_mtp_layers=1)
+    if not family.startswith("qwen"):
+        edit_config(folder, num_nextn_predict_layers=1, num_mtp_layers=1)
+    elif family != "qwen3_next":  # which does not declare its head
+        edit_config(folder, mtp_num_hidden_layers=1)
     return edit_tensors(folder, head)
 
 
@@ -88,6 +95,37 @@ class MtpReference(nn.Module):
         positions = torch.arange(1, ids.shape[1] + 1)[None]
         states = self.mtp.forward_layer(0, states, positions, None, input_ids=ids)
         return states, self.mtp.shared_head(states)
+
+
+class QwenMtpReference(nn.Module):
+    """transformers has no such head. This is vLLM's arrangement of its layers."""
+
+    def __init__(self, folder, scratch):
+        super().__init__()
+        self.target, stored = load_target(folder), load_file(folder / "model.safetensors")
+        own = {name[4:]: it for name, it in stored.items() if name.startswith("mtp.")}
+        self.fc = own.pop("fc.weight")
+        self.gains = [1 + own.pop(f"pre_fc_norm_{it}.weight") for it in ("embedding", "hidden")]
+        shutil.copytree(folder, scratch)
+        edit_config(scratch, num_hidden_layers=1, layer_types=["full_attention"])
+        layers = dict.fromkeys(name for name in stored if "layers." in name or "mtp" in name)
+        edit_tensors(scratch, layers | {f"model.{name}": it for name, it in own.items()})
+        self.block = load_target(scratch).model
+
+    def first_states(self, target, ids):
+        return target.model(ids).last_hidden_state
+
+    def forward(self, ids, states):
+        parts, epsilon = (
+            (self.target.model.embed_tokens(ids), states),
+            self.target.config.rms_norm_eps,
+        )
+        normed = [
+            nn.functional.rms_norm(x, it.shape, it, epsilon)
+            for x, it in zip(parts, self.gains, strict=True)
+        ]
+        states = self.block(inputs_embeds=torch.cat(normed, -1) @ self.fc.T).last_hidden_state
+        return states, self.target.lm_head(states)
 
 
 class Eagle3Reference(nn.Module):
@@ -214,6 +252,7 @@ def write_every_head(folder):
     return {
         "ernie": (write_with_mtp("ernie4_5_moe", folder / "ernie"), {"method": "mtp"}),
         "glm": (write_with_mtp("glm4_moe", folder / "glm"), {"method": "mtp"}),
+        "qwen3.5": (write_with_mtp("qwen3_5_text", folder / "qwen"), {"method": "mtp"}),
         "eagle3": (llama, {"method": "eagle3", "model": original}),
         "windowed": (llama, {"method": "eagle3", "model": folder / "windowed"}),
     }

@@ -21,6 +21,7 @@ CORPUS = (
     "A system, a user and an assistant take turns: one asks, and another answers the question."
 )
 
+_ROUTER_BIASES = ("correction_bias", "expert_bias")
 _COMMON = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -32,6 +33,18 @@ _COMMON = {
     "tie_word_embeddings": False,
     "bos_token_id": 0,
     "eos_token_id": EOS_ID,
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_GATED_EXPERTS = _EXPERTS | {"shared_expert_intermediate_size": 64}
+_CONV = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
 }
 # Each has what sets its published models apart. ERNIE's and GLM's first layer is dense.
 _OWN: dict[str, dict[str, Any]] = {
@@ -72,7 +85,15 @@ _OWN: dict[str, dict[str, Any]] = {
         "sliding_window": 21,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     },
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET
+    | _GATED_EXPERTS
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_next": _DELTA_NET | _GATED_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "lfm2": _CONV | {"block_multiple_of": 32},
+    "lfm2_moe": _CONV | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
 }
+HYBRIDS = [name for name in _OWN if name.startswith(("qwen3_5", "qwen3_next", "lfm2"))]
 FAMILIES = list(_OWN)
 
 
@@ -114,10 +135,13 @@ def write_tiny(
     config = AutoConfig.for_model(family, **_COMMON | _OWN.get(family, {}) | config_overrides)
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    router_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
+    router_biases = [each for each in model.named_buffers() if each[0].endswith(_ROUTER_BIASES)]
     for name, tensor in [*model.named_parameters(), *router_biases]:
         tensor.data = random_weight(name, tensor.shape, generator)
-        tensor.data -= int("gemma" in family and name.endswith("norm.weight"))  # it adds 1
+        adds_one = (
+            family.startswith(("gemma", "qwen3_5", "qwen3_next")) and "_attn.norm" not in name
+        )
+        tensor.data -= int(adds_one and name.endswith("norm.weight"))
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return write_tiny_tokenizer(Path(folder))
 
@@ -131,10 +155,14 @@ def random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> t
     noise = torch.randn(shape, generator=generator)
     if name.endswith("norm.weight"):
         return 1 + 0.2 * noise
-    if name.endswith("correction_bias"):
+    if name.endswith(_ROUTER_BIASES):
         return 0.1 * noise  # changes many choices of experts, and leaves none unused
+    if name.endswith("A_log"):
+        return noise - 4.5  # so slow a decay that a token still matters a hundred later
+    if name.endswith("conv1d.weight"):
+        return 0.4 * noise + torch.eye(shape[-1])[-1]  # mostly the newest input, as when trained
     if name.endswith("bias"):
         return 0.3 * noise
     # Logits and attention scores both get a standard deviation of about 2.
-    gains = {"lm_head": 2.0, "embed_tokens": 2.0, "q_proj": 1.4, "k_proj": 1.4}
+    gains = {"lm_head": 2.0, "embed_tokens": 2.0, "q_proj": 1.4, "k_proj": 1.4, "out_proj": 0.7}
     return noise * gains.get(name.split(".")[-2], 1.0) / shape[-1] ** 0.5

@@ -17,7 +17,19 @@ FORERUN_INLINE Floats exponential(Floats x) {
   return x < -80.0f ? Floats{} : result;
 }
 
+FORERUN_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 FORERUN_INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
+
+void gate(const float* input, const float* gates, bool one_gate, Activation activation, int width,
+          float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
+    Floats factor = one_gate ? splat(*gates) : load_some(gates + i, left);
+    if (activation == Activation::sigmoid) factor = sigmoid(factor);
+    if (activation == Activation::silu) factor = silu(factor);
+    store_some(output + i, load_some(input + i, left) * factor, left);
+  }
+}
 
 // GELU's tanh form, since (1 + tanh(z)) / 2 is the sigmoid of 2z.
 void geglu(const float* input, int width, float* output) {

@@ -59,6 +59,7 @@ constexpr int kLongBlock = 4 * kGroup;
 #include "packing.h"
 #include "ggml.h"
 #include "attention.h"
+#include "recurrent.h"
 
 template <class Product, auto CopyStrip = nullptr>
 constexpr MatrixKernels kMatrix = {Product::Block::kInputs,
@@ -96,6 +97,10 @@ const Kernels FORERUN_TABLE = {
     rotate_neighbours,
     argmax,
     exponentials,
+    gate,
+    convolve,
+    prepare_delta_row,
+    delta_rule,
 };
 
 }  // namespace forerun

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.pages import PageTable
+
 MAX_DRAFT_ROWS = 128  # in one slot, which is what the kernels allow
+NONE, ZEROS, CARRY = -1, -1, -2  # see `Recurrence`
 
 
 class Slot(NamedTuple):
@@ -20,6 +23,20 @@ class Slot(NamedTuple):
     parents: Sequence[int] | None = None  # of a draft's rows; None for a chunk
     held: int = 0  # a draft's leading rows that an earlier pass stored, and that are not fed again
     first_state: int = 0  # where its rows' states go, in an engine with a draft head
+    table: PageTable | None = None  # by which the cache manager knows its recurrent state
+
+
+class Recurrence(NamedTuple):
+    """What recurrent layers do in a pass: each slot's steps, in order. A step has four numbers.
+
+    token: the row of the batch that it reads and gives an output for, or NONE to replay a log row.
+    log: the row of the log that it replays, or that it fills for later replays, or NONE.
+    load: the state that it starts from, or ZEROS, or CARRY to go on from the step before.
+    save: the state that takes its result, or NONE. No other slot loads or saves that state.
+    """
+
+    steps: NDArray[np.int32]  # [steps, 4]
+    starts: NDArray[np.int32]  # [slots + 1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,10 +51,11 @@ class SlotTable:
     input_ids: NDArray[np.int64]
     draft_tokens: NDArray[np.int64]
     draft_parents: NDArray[np.int32]
-    pages: NDArray[np.int32]
+    pages: NDArray[np.int32]  # one that lies wholly behind the window may be any page
     window: int  # keys that a token sees, itself included; 0 for all
     first_seen: int  # the lowest position that any token sees
     sliding: tuple["SlotTable", ...] = ()  # the same slots, for each window of a model's layers
+    recurrence: Recurrence | None = None
 
     @classmethod
     def of(cls, slots: Sequence[Slot], window: int = 0, first_seen: int = 0) -> "SlotTable":
@@ -58,7 +76,6 @@ class SlotTable:
         )
 
     def with_sliding(self, pages: Sequence[Sequence[int]], windows: Sequence[int]) -> "SlotTable":
-        """A page that lies wholly behind the window is never read, and may be any page."""
         own = _padded(pages, np.int32)
         return replace(self, sliding=tuple(replace(self, pages=own, window=it) for it in windows))
 

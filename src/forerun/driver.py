@@ -74,7 +74,7 @@ class Driver:
             self._loop.add(id, request, index, inbox.extend)
 
         def poll() -> Iterator[Event]:
-            with self._turn():
+            with self._exclusive():
                 if not inbox:
                     self._loop.step()
             while inbox:
@@ -90,11 +90,11 @@ class Driver:
             for id in index_of:
                 self._loop.abort(id)
             if not self._lock.locked():  # or the garbage collector closed this in another's step
-                with self._turn():
+                with self._exclusive():
                     pass
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """Sole use of the loop, with its commands carried out."""
         with self._lock, self._interrupts_held():
             self._loop.run_commands()

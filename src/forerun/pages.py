@@ -13,7 +13,7 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class PageTable:
     """One sequence's part of one model's cache."""
 
@@ -21,23 +21,25 @@ class PageTable:
     cached: int = 0  # tokens whose keys and values are stored
     pages: list[int] = field(default_factory=list)
     published: int = 0  # leading pages already offered to others
-    digests: list[bytes] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
     draft: "PageTable | None" = None  # the same sequence's part of a draft model's cache
 
     def entries(self, places: Iterable[int]) -> list[int]:
         """Where in the cache the given places of the sequence lie."""
         return [self.pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in places]
 
-    def digest(self, tokens: Sequence[int], page: int) -> bytes:
+    def page_hash(self, tokens: Sequence[int], page: int) -> bytes:
         """Names a full page by the salt and by every token up to the page's end."""
-        while len(self.digests) <= page:
-            start = len(self.digests) * PAGE_TOKENS
+        while len(self.page_hashes) <= page:
+            start = len(self.page_hashes) * PAGE_TOKENS
             before = (
-                self.digests[-1] if start else hashlib.sha256(ascii(self.salt).encode()).digest()
+                self.page_hashes[-1]
+                if start
+                else hashlib.sha256(ascii(self.salt).encode()).digest()
             )
             own = array("i", tokens[start : start + PAGE_TOKENS]).tobytes()
-            self.digests.append(hashlib.sha256(before + own).digest())
-        return self.digests[page]
+            self.page_hashes.append(hashlib.sha256(before + own).digest())
+        return self.page_hashes[page]
 
 
 class PagePool:
@@ -53,27 +55,31 @@ class PagePool:
         self._used = 0
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # the longest unused comes first
-        self._holders: Counter[int] = Counter()
-        self._page_named: dict[bytes, int] = {}
-        self._name_of: dict[int, bytes] = {}
+        self._ref_counts: Counter[int] = Counter()
+        self._page_of_hash: dict[bytes, int] = {}
+        self._hash_of_page: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return self.count - len(self._holders)
+        return self.count - len(self._ref_counts)
 
     @property
     def idle(self) -> int:
         return len(self._idle)
 
-    def admit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> bool:
-        """Gives an empty table room for `tokens`, of which a prefix hit may give `reusable`."""
-        return self._start(table, self.hits(table, tokens, reusable), len(tokens))
+    def usage(self) -> tuple[int, int, int]:
+        """The pages in all, those held and those idle."""
+        return self.count, len(self._ref_counts), len(self._idle)
 
-    def hits(self, table: PageTable, tokens: Sequence[int], reusable: int) -> list[int]:
+    def admit(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> bool:
+        """Gives an empty table room for `tokens`, starting from its prefix hit."""
+        return self._start(table, self.hits(table, tokens, max_hit_tokens), len(tokens))
+
+    def hits(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> list[int]:
         """The pages that already hold the longest prefix of `tokens[:reusable]`."""
         hits: list[int] = []
-        while self._idle_limit and (len(hits) + 1) * PAGE_TOKENS <= reusable:
-            page = self._page_named.get(table.digest(tokens, len(hits)))
+        while self._idle_limit and (len(hits) + 1) * PAGE_TOKENS <= max_hit_tokens:
+            page = self._page_of_hash.get(table.page_hash(tokens, len(hits)))
             if page is None:
                 break
             hits.append(page)
@@ -81,7 +87,7 @@ class PagePool:
 
     def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
         """Like `admit`, sharing the full pages that `source` has cached."""
-        table.digests = source.digests[: source.cached // PAGE_TOKENS]
+        table.page_hashes = source.page_hashes[: source.cached // PAGE_TOKENS]
         return self._start(table, source.pages[: source.cached // PAGE_TOKENS], tokens)
 
     def grow(self, table: PageTable, tokens: int) -> bool:
@@ -102,7 +108,7 @@ class PagePool:
         """Records that `tokens[:cached]` are stored, and gives back pages that only drafts used."""
         table.cached = cached
         while self._idle_limit and table.published < cached // PAGE_TOKENS:
-            self._publish(table.digest(tokens, table.published), table.pages[table.published])
+            self._publish(table.page_hash(tokens, table.published), table.pages[table.published])
             table.published += 1
         self.trim(table, len(tokens))
 
@@ -119,11 +125,11 @@ class PagePool:
         """Raises unless exactly these tables hold pages, and every other page is accounted for."""
         held = Counter(page for table in tables for page in table.pages)
         everything = sorted([*held, *self._idle, *self._free])
-        if held != self._holders or everything != list(range(self._used)):
+        if held != self._ref_counts or everything != list(range(self._used)):
             raise AssertionError("pages were lost or are owned twice")
 
     def _start(self, table: PageTable, shared: list[int], tokens: int) -> bool:
-        if pages_for(tokens) - sum(page in self._holders for page in shared) > self.available:
+        if pages_for(tokens) - sum(page in self._ref_counts for page in shared) > self.available:
             return False
         self._share_pages(table, shared)
         return self.grow(table, tokens)
@@ -131,7 +137,7 @@ class PagePool:
     def _share_pages(self, table: PageTable, shared: list[int]) -> None:
         for page in shared:
             self._idle.pop(page, None)
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
         table.pages = shared
         table.published = len(shared)
         table.cached = len(shared) * PAGE_TOKENS
@@ -141,26 +147,30 @@ class PagePool:
         return self.available
 
     def _publish(self, name: bytes, page: int) -> None:
-        if self._page_named.setdefault(name, page) == page:
-            self._name_of[page] = name
+        """A page that was read again takes the place of an idle one, which would go sooner."""
+        if (older := self._page_of_hash.get(name, page)) in self._idle:
+            del self._idle[older], self._page_of_hash[name], self._hash_of_page[older]
+            self._free.append(older)
+        if self._page_of_hash.setdefault(name, page) == page:
+            self._hash_of_page[page] = name
 
     def _take(self) -> int:
         if self._free:
             page = self._free.pop()
         elif self._idle and (len(self._idle) >= self._idle_limit or self._used == self.count):
             page, _ = self._idle.popitem(last=False)
-            del self._page_named[self._name_of.pop(page)]
+            del self._page_of_hash[self._hash_of_page.pop(page)]
         else:
             page, self._used = self._used, self._used + 1
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
     def _drop(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page]:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page]:
             return
-        del self._holders[page]
-        if page in self._name_of:
+        del self._ref_counts[page]
+        if page in self._hash_of_page:
             self._idle[page] = None
         else:
             self._free.append(page)

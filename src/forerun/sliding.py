@@ -1,4 +1,4 @@
-"""The pages of a model whose layers partly attend to a sliding window. Integers only."""
+"""The pages of a model with layers that attend to a sliding window. Integers only."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ _DRAFT_PAGES = 1 + pages_for(MAX_DRAFT_ROWS)  # with the page that is being fill
 
 
 class SlidingPool(PagePool):
-    """A sequence holds the full layers' pages, as in any pool. Each of those has a page of the
+    """A sequence holds pages as in any pool, for any full layers. Each of those has a page of the
     sliding layers attached, from when it is written until it has left every window.
 
     A prefix hit needs a whole window of attached pages, so some stay attached, while there is room,
@@ -38,6 +38,10 @@ class SlidingPool(PagePool):
     def pages_needed(window: int, sequences: int, pass_tokens: int) -> int:
         return sequences * (pages_for(window) + _DRAFT_PAGES) + pages_for(pass_tokens)
 
+    def sliding_usage(self) -> tuple[int, int, int]:
+        retained = len(self._retained)
+        return self.sliding_count, len(self._attached) - retained, retained
+
     def attach(self, slots: Sequence[Slot]) -> list[list[int]]:
         """Each slot's sliding pages, for a pass that is about to write them."""
         while self._uncommitted:  # the last pass failed, or was abandoned
@@ -61,9 +65,9 @@ class SlidingPool(PagePool):
             for page, offset in (divmod(entry, PAGE_TOKENS) for entry in entries)
         ]
 
-    def admit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> bool:
-        shared = len(super().hits(table, tokens, reusable))
-        if not super().admit(table, tokens, reusable):
+    def admit(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> bool:
+        shared = len(super().hits(table, tokens, max_hit_tokens))
+        if not super().admit(table, tokens, max_hit_tokens):
             return False
         last = (len(tokens) - 1) // PAGE_TOKENS
         # The next turn's template may rewrite the prompt's last few tokens.
@@ -71,8 +75,8 @@ class SlidingPool(PagePool):
             self._resumable.update(table.pages[self._pages_before_window(end * PAGE_TOKENS) : end])
         return True
 
-    def hits(self, table: PageTable, tokens: Sequence[int], reusable: int) -> list[int]:
-        hits, first_attached, longest = super().hits(table, tokens, reusable), 0, 0
+    def hits(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> list[int]:
+        hits, first_attached, longest = super().hits(table, tokens, max_hit_tokens), 0, 0
         for end, page in enumerate(hits, 1):
             if page not in self._attached:
                 first_attached = end
@@ -147,12 +151,10 @@ class SlidingPool(PagePool):
         self._enter(table, 0, self._pages_before_window(table.cached))
 
     def _publish(self, name: bytes, page: int) -> None:
-        """A page that was read again takes the name of one that can no longer give a hit."""
-        if (older := self._page_named.get(name, page)) not in self._attached:
-            del self._page_named[name], self._name_of[older]
-            if older in self._idle:
-                del self._idle[older]
-                self._free.append(older)
+        """It also takes the name of a held page that can no longer give a hit."""
+        older = self._page_of_hash.get(name, page)
+        if older not in self._attached and older not in self._idle:
+            del self._page_of_hash[name], self._hash_of_page[older]
         super()._publish(name, page)
 
     def _take(self) -> int:
@@ -174,7 +176,7 @@ class SlidingPool(PagePool):
         if self._in_windows[page]:
             return
         del self._in_windows[page]
-        if page in self._resumable and page in self._name_of and page in self._attached:
+        if page in self._resumable and page in self._hash_of_page and page in self._attached:
             self._retained[page] = None
         else:
             self._detach(page)

@@ -20,6 +20,7 @@ class Model(NamedTuple):
 class Zoo(NamedTuple):
     models: dict[str, Model]
     useless_drafter: Path
+    hybrid_drafter: Path
 
 
 def write_zoo(folder):
@@ -28,7 +29,8 @@ def write_zoo(folder):
         models[f"{name} head"] = Model(target, head)
     trained = {"method": "mtp", "model": TRAINED / "head"}
     models["trained head"] = Model(TRAINED / "target", trained, is_small=True)
-    return Zoo(models, write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1))
+    useless = write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1)
+    return Zoo(models, useless, models["qwen3_5_text"].folder)
 
 
 def draw_engine(rng, zoo, model):
@@ -51,7 +53,7 @@ def _draw_speculation(rng, zoo, model):
     if model.head:
         config = dict(model.head)
     elif rng.random() < 0.65:
-        drafter = rng.choice([model.folder, zoo.useless_drafter])
+        drafter = rng.choice([model.folder] * 3 + [zoo.useless_drafter] * 2 + [zoo.hybrid_drafter])
         config = {"method": "draft_model", "model": drafter}
     else:
         config = {"method": rng.choice(["ngram", "suffix", "recycle", "naive", None, None])}

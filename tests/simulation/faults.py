@@ -1,8 +1,10 @@
 """What goes wrong in a scenario: drafters that misbehave, slow grammars and passes that fail."""
 
 from concurrent.futures import Future
+from unittest.mock import patch
 
 from forerun import OptionError
+from forerun.recurrent import StatePool
 from forerun.sampling import matchers
 from forerun.speculation.proposer import Proposer
 from forerun.text.lark import grammar_of
@@ -122,6 +124,17 @@ class LateWorker:
 class _Unawaited(Future):
     def exception(self):
         return super().exception(timeout=0)
+
+
+def few_states(rng):
+    """Recurrent models get as few states, log rows and snapshots as large ones do."""
+    most, rows, is_cheap = rng.choice([2, 3, 6, 10**6]), rng.choice([20, 10**6]), rng.random() < 0.3
+
+    def pool(count, log_rows, expendable, at_every_page):
+        expendable = expendable if is_cheap else expendable and 1
+        return StatePool(min(count, most), min(log_rows, rows), expendable, is_cheap)
+
+    return patch("forerun.models.cache_layout.StatePool", pool)
 
 
 def fail_passes(runner, fails):

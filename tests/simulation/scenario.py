@@ -82,7 +82,8 @@ class Scenario:
         name = list(zoo.models)[seed % len(zoo.models)]
         self.model = zoo.models[name]
         self.options = draw_engine(rng, zoo, self.model)
-        self.engine, self.processor = load_engine(EngineConfig(**self.options), None, HERMES)
+        with faults.few_states(rng):
+            self.engine, self.processor = load_engine(EngineConfig(**self.options), None, HERMES)
         decisive = {option: self.options[option] for option in DECISIVE}
         self.reference, self.reference_processor = load_engine(
             EngineConfig(**decisive, **ALONE), None, HERMES

@@ -15,6 +15,7 @@ from forerun.batch import Batch, SlotTable
 
 # The last two hold GGUF's types of those names, and int4 can hold its Q4_0.
 Format = Literal["f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k"]
+Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
 Tensor = Any  # [rows, width], where a pass decides the rows
 
@@ -54,6 +55,34 @@ class CacheShape:
 class Cache(Protocol):
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None:
         """Copies entries in every layer. None is a source after it was a target."""
+
+
+class RecurrentShape(NamedTuple):
+    """A short convolution and, if it has value heads, the gated delta rule after it."""
+
+    channels: int
+    taps: int
+    key_heads: int = 0
+    value_heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
+    tiled_heads: bool = False  # value head h has key head h % key_heads, and not its group's
+
+    @property
+    def state_floats(self) -> int:
+        """In one layer, as are a row's of the log."""
+        return (self.taps - 1) * self.channels + self.value_heads * self.key_dim * self.value_dim
+
+    @property
+    def log_floats(self) -> int:
+        keys = self.key_heads * self.key_dim
+        return self.channels + keys + self.value_heads * (self.value_dim + 2)
+
+
+class RecurrentCache(Protocol):
+    def replay(self, steps: NDArray[np.int32], /) -> None:
+        """Takes one sequence's steps in every layer, with the bits that a pass would give. They
+        have no tokens, and the last may save to the state that the first loads."""
 
 
 class States(Protocol):
@@ -151,6 +180,28 @@ class OptionalOps(Ops, Protocol):
     ) -> Tensor:
         """`attention`, with the pages and the window of the slot table's `sliding[index]`."""
 
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """x * activation(gates), where `gates` is as wide as `x`, or one column."""
+
+    def short_conv(
+        self, x: Tensor, cache: RecurrentCache, layer: int, weights: Floats, activation: Activation
+    ) -> Tensor:
+        """Each channel's causal convolution, along the slot table's `recurrence`. `weights` has a
+        row for each tap, the oldest first, and then the bias. The activation is none or silu."""
+
+    def gated_delta(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        cache: RecurrentCache,
+        layer: int,
+        rates: Floats,
+        biases: Floats,
+    ) -> Tensor:
+        """The gated delta rule, along the same steps. `gates` is each value head's b, then their a:
+        beta is sigmoid(b), and the decay exp(-rate * softplus(a + bias)). Keys are scaled to a
+        length of 1, and queries to key_dim ** -0.5."""
+
 
 class Adjustments(NamedTuple):
     """Changes to logits before a draw: the biases, then the penalties, then the mask."""
@@ -244,3 +295,11 @@ class Backend(Protocol):
 
     def record(self, forward: Callable[[Ops], Tensor]) -> Pass:
         """Turns a function of operations into a pass that can be run on any batch."""
+
+
+class RecurrentBackend(Backend, Protocol):
+    """One that has `short_conv`."""
+
+    def recurrent_cache(
+        self, shape: RecurrentShape, layers: int, states: int, log_rows: int
+    ) -> RecurrentCache: ...

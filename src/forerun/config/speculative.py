@@ -1,6 +1,6 @@
 """The options of speculative decoding, under the names that vLLM and FastDeploy use."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from forerun.config.checks import (
     boolean,
@@ -17,8 +17,9 @@ from forerun.errors import OptionError
 MAX_SPECULATIVE_TOKENS = 63
 MAX_NGRAM_SIZE = 32
 
+Method = Literal["naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3"]
+METHODS = get_args(Method)
 MODEL_METHODS = ("draft_model", "mtp", "eagle3")
-METHODS = ("naive", "ngram", "suffix", "recycle", *MODEL_METHODS)
 _MODEL_KEYS = {"quantization": None, "num_model_steps": None, "mtp_strategy": "default"}
 format_or_none = one_of("int8", "int4", "none", wint8="int8", wint4="int4")
 
@@ -42,9 +43,7 @@ class SpeculativeConfig:
     draft's length.
     """
 
-    method: (
-        Literal["naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3"] | None
-    ) = option(one_of(*METHODS), default=None)
+    method: Method | None = option(one_of(*METHODS), default=None)
     model: str | None = option(model_name, default=None)
     quantization: Literal["int8", "int4", "none"] | None = option(format_or_none, default=None)
     num_model_steps: int | None = option(integer(1, MAX_SPECULATIVE_TOKENS), default=None)

@@ -12,7 +12,7 @@ from forerun.conformance.random_model import write_random_model
 from forerun.llm import LLM
 from forerun.outputs import RequestOutput
 from forerun.sampling.verify import Draft
-from forerun.speculation.cost import Load
+from forerun.speculation.cost import BatchShape
 from forerun.speculation.speculator import Speculator, TargetSequence
 
 # From the newest token and those that will follow it.
@@ -71,7 +71,7 @@ class ScriptedSpeculator(Speculator):
         self._chooser = random.Random(0)
 
     def propose(
-        self, seqs: Sequence[TargetSequence], load: Load, spare_rows: int
+        self, seqs: Sequence[TargetSequence], load: BatchShape, draft_budget: int
     ) -> dict[TargetSequence, Draft]:
         drafts = {}
         for seq in seqs:
@@ -79,9 +79,9 @@ class ScriptedSpeculator(Speculator):
             text = next((text for text in self._texts if text[:known] == seq.tokens), [])
             future = text[known : seq.length_limit - 1]
             drafts[seq] = self._shape(seq.tokens[-1], future, self._chooser).truncated(
-                spare_rows + 1
+                draft_budget + 1
             )
-            spare_rows -= len(drafts[seq].tokens) - 1
+            draft_budget -= len(drafts[seq].tokens) - 1
         return drafts
 
 
@@ -101,6 +101,15 @@ MODELS = {
 }
 _SLIDING = {"head_dim": 16, "sliding_window": 20, "sliding_window_pattern": 2}
 GEMMA = Model({"model_type": "gemma3_text", **_SLIDING}, "bfloat16", None, 0.03)
+_DELTA_NET = {
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+HYBRID = Model({"model_type": "qwen3_5_text", **_DELTA_NET}, "float16", None, 0.03)
 
 
 def check_exactness(device: str, threads: int | None, model: Model) -> float:

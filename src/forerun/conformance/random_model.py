@@ -79,10 +79,12 @@ def write_random_model(folder: Path, config: dict[str, Any], dtype: str = "bfloa
 
 def _random(name: str, shape: tuple[int, ...], dtype: str) -> Array:
     """Sized so that logits and attention are far from flat. Drawing billions would take minutes."""
-    if len(shape) == 1:
+    if name.endswith("A_log"):
+        pool = _pool(-3.0, 1.0, dtype)  # a slow decay, so that old tokens matter
+    elif len(shape) == 1:
         pool = _pool(1.0, 0.2, dtype) if "norm" in name else _pool(0.0, 0.01, dtype)
     else:
-        pool = _pool(0.0, 1.4 / shape[1] ** 0.5, dtype)
+        pool = _pool(0.0, 1.4 / shape[-1] ** 0.5, dtype)
     return np.resize(np.roll(pool, zlib.crc32(name.encode())), shape)
 
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from forerun.backends import open_backend
 from forerun.backends.opening import missing_operations
-from forerun.conformance import attention, draws, exactness, matmul, rows
+from forerun.conformance import attention, draws, exactness, matmul, recurrent, rows
 from forerun.conformance.checking import Mismatch
 from forerun.conformance.matmul import KINDS
 from forerun.models.families.gemma import Gemma3
+from forerun.models.families.qwen_hybrid import QwenHybrid
 
-Check = Callable[
-    [], float | None
-]  # gives its error beside the reference, or None if it allows none
+Check = Callable[[], float | None]  # gives its error beside the reference, if it allows any
 
 
 class Outcome(NamedTuple):
@@ -50,6 +49,13 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
         )
         checks["exactness, Gemma 3"] = partial(
             exactness.check_exactness, device, threads, exactness.GEMMA
+        )
+    if not missing_operations(backend, QwenHybrid.optional_operations):
+        checks["gates"] = partial(recurrent.check_gates, backend)
+        for name, shape in recurrent.SHAPES.items():
+            checks[f"recurrence, {name}"] = partial(recurrent.check_recurrence, backend, shape)
+        checks["exactness, Qwen3.5"] = partial(
+            exactness.check_exactness, device, threads, exactness.HYBRID
         )
     return checks
 

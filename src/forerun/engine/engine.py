@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from forerun.engine.output import OutputProcessor
-from forerun.engine.recovery import Recovery, blame
+from forerun.engine.recovery import Recovery, as_request_error
 from forerun.engine.request import Request
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.sequence import Sequence, SequenceGroup
@@ -17,7 +17,7 @@ from forerun.models.passes import PassRunner
 from forerun.models.runner import Runner
 from forerun.outputs import Delta
 from forerun.sampling.verify import Draft
-from forerun.speculation.cost import Load
+from forerun.speculation.cost import BatchShape
 from forerun.speculation.speculator import Speculator, Verified
 from forerun.text import Tokenizer
 
@@ -25,7 +25,7 @@ _MASK_SECONDS = 0.002  # that a step waits for the masks of heavy grammars, befo
 
 
 class Event(NamedTuple):
-    """A request's news. After an error it has been aborted, and the others are unharmed."""
+    """A request's output from one step, or the error that has ended it alone."""
 
     request_id: int
     outcome: Delta | ForerunError
@@ -71,7 +71,7 @@ class Engine:
     def abort(self, request_id: int) -> None:
         if output := self._requests.pop(request_id, None):
             for seq in output.group.seqs:
-                self._retire(seq)
+                self._free_sequence(seq)
 
     def pause(self, request_id: int) -> None:
         if output := self._requests.get(request_id):
@@ -82,7 +82,7 @@ class Engine:
             self.scheduler.resume(output.group)
 
     def step(self) -> list[Event]:
-        """What this raises is no request's fault, and unless it is an interrupt, the end."""
+        """What this raises is no request's fault. Any but an interrupt is fatal to the engine."""
         return self.finish(self.launch())
 
     def launch(self) -> Step:
@@ -97,18 +97,18 @@ class Engine:
 
     def finish(self, step: Step) -> list[Event]:
         """Waits for the pass, verifies its drafts and commits."""
-        if step.chunks and not step.failure:
+        if step.chunks and not step.error:
             with self._abandoned_on_error(step):
                 step.verify()
-        if step.failure and not self._recovery.retry(step.chunks, step.failure):
-            return self._fail({step.chunks[0].seq.group.request_id: step.failure})
-        if step.failure or not step.chunks:
+        if step.error and not self._recovery.retry(step.chunks, step.error):
+            return self._fail({step.chunks[0].seq.group.request_id: step.error})
+        if step.error or not step.chunks:
             return []
-        if not step.errors:  # or the step's time would say nothing of its rows
+        if not step.request_errors:  # or the step's time would say nothing of its rows
             self._observe(step)
         events = [event for it in step.scheduled for event in self._commit(step, it)]
-        self.scheduler.record(step.rows, self.speculator.clock() - step.start)
-        return events + self._fail(step.errors)
+        self.scheduler.record(step.num_tokens, self.speculator.clock() - step.start)
+        return events + self._fail(step.request_errors)
 
     def audit(self) -> None:
         self.runner.kv.audit([seq.table for seq in self.scheduler.running])
@@ -130,13 +130,13 @@ class Engine:
             time.sleep(_MASK_SECONDS)
         for seq, _, _ in chunks:
             self._requests[seq.group.request_id].note_scheduled(seq, start)
-        return Step(start, chunks, self.scheduler.spare_rows)
+        return Step(start, chunks, self.scheduler.draft_budget)
 
     def _propose(self, step: Step) -> None:
         """Gives each chunk its slot, with a draft that is cut to the pages that are left."""
-        load = Load.of((chunk.tokens, chunk.seq.table.cached) for chunk in step.chunks)
+        load = BatchShape.of((chunk.num_tokens, chunk.seq.table.cached) for chunk in step.chunks)
         decoding = [chunk.seq for chunk in step.chunks if chunk.seq.decoding]
-        drafts = self.speculator.propose(decoding, load, step.spare_rows)
+        drafts = self.speculator.propose(decoding, load, step.draft_budget)
         for chunk in step.chunks:
             if draft := drafts.get(chunk.seq):
                 rows = self.runner.kv.reserve_up_to(chunk.seq.table, len(draft.tokens))
@@ -153,7 +153,7 @@ class Engine:
                 self.runner.kv.trim(seq.table, len(seq.tokens))
             if not isinstance(error, Exception):
                 raise
-            step.failure = error
+            step.error = error
 
     def _observe(self, step: Step) -> None:
         verified = [
@@ -161,17 +161,17 @@ class Engine:
             for it in step.scheduled
             if it.slot.parents
         ]
-        load = Load.of((len(it.slot.tokens), it.slot.cached) for it in step.scheduled)
+        load = BatchShape.of((len(it.slot.tokens), it.slot.cached) for it in step.scheduled)
         self.speculator.observe(verified, step.logits, load, self.speculator.clock() - step.start)
 
     def _commit(self, step: Step, scheduled: ScheduledSeq) -> list[Event]:
-        """If it fails, only its own request is torn, and that joins the step's errors."""
+        """A failure here ends only this request."""
         seq, request_id = scheduled.seq, scheduled.seq.group.request_id
-        if request_id in step.errors:
+        if request_id in step.request_errors:
             return []
         try:
             output, now = self._requests[request_id], self.speculator.clock()
-            output.score_prompt(step.logits, scheduled.rows)
+            output.add_prompt_logprobs(step.logits, scheduled.logit_rows)
             deltas = [
                 output.append(one, scheduled.draft, accepted, step.logits, scheduled.root_row, now)
                 for one, accepted in scheduled.accepted.items()
@@ -187,15 +187,15 @@ class Engine:
                 if other is not seq and not other.finish_reason:
                     self.scheduler.fork(seq, other)
             if seq.finish_reason:
-                self._retire(seq)
+                self._free_sequence(seq)
         except Exception as error:
-            step.errors[request_id] = error
+            step.request_errors[request_id] = error
             return []
         if deltas and deltas[-1].result:
             del self._requests[request_id]
         return [Event(request_id, delta) for delta in deltas]
 
-    def _retire(self, seq: Sequence) -> None:
+    def _free_sequence(self, seq: Sequence) -> None:
         self.speculator.forget(seq)
         self.scheduler.finish(seq)
 
@@ -204,4 +204,4 @@ class Engine:
             self.abort(request_id)
         if not all(isinstance(error, ForerunError) for error in errors.values()):
             self._recovery.probe()
-        return [Event(request_id, blame(error)) for request_id, error in errors.items()]
+        return [Event(request_id, as_request_error(error)) for request_id, error in errors.items()]

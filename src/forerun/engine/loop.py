@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from forerun.engine.engine import Engine, Event
-from forerun.engine.recovery import blame
+from forerun.engine.recovery import as_request_error
 from forerun.engine.request import Request
 from forerun.outputs import Delta
 
@@ -54,22 +54,22 @@ class EngineLoop:
             self._commands.get()()
 
     def step(self) -> None:
-        heard: dict[Listener, list[Event]] = defaultdict(list)
+        events_of: dict[Listener, list[Event]] = defaultdict(list)
         for event in self.engine.step():
-            heard[self._listeners[event.request_id]].append(event)
+            events_of[self._listeners[event.request_id]].append(event)
             if event.is_last:
                 del self._listeners[event.request_id]
             if isinstance(event.outcome, Delta):
                 self.generated_tokens += len(event.outcome.token_ids)
         self.steps += 1
-        for listener, events in heard.items():
+        for listener, events in events_of.items():
             listener(events)
 
     def _add(self, id: int, request: Request, prompt_index: int, listener: Listener) -> None:
         try:
             self.engine.add(id, request, prompt_index)
         except Exception as error:
-            listener([Event(id, blame(error))])
+            listener([Event(id, as_request_error(error))])
         else:
             self._listeners[id] = listener
 

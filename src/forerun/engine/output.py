@@ -43,8 +43,8 @@ class OutputProcessor:
             self.group.metrics.queue_time = now - self._arrival
             self.group.metrics.cached_tokens = min(seq.table.cached, seq.prompt_length)
 
-    def score_prompt(self, logits: Logits, rows: range) -> None:
-        """Takes prompt logprobs from `rows`, which begin at the group's `first_unscored`."""
+    def add_prompt_logprobs(self, logits: Logits, rows: range) -> None:
+        """Takes prompt logprobs from `rows`, which begin at the group's `next_logprob_position`."""
         request, scored = self.group.request, self.group.prompt_logprobs
         if scored is not None and len(scored) < len(request.prompt_ids):
             tokens = request.prompt_ids[len(scored) : len(scored) + len(rows)]
@@ -82,7 +82,7 @@ class OutputProcessor:
         """One token at a time, so that a stop rule sees what it would alone. Gives their texts."""
         text, pieces = self._texts[seq.index], []
         for token in tokens:
-            pieces.append(self._take(seq, token))
+            pieces.append(self._append_token(seq, token))
             if seq.finish_reason or len(seq.tokens) == seq.length_limit:
                 break
         if len(seq.tokens) == seq.length_limit:
@@ -92,7 +92,7 @@ class OutputProcessor:
         text.pieces += pieces
         return pieces
 
-    def _take(self, seq: Sequence, token: int) -> str:
+    def _append_token(self, seq: Sequence, token: int) -> str:
         text = self._texts[seq.index]
         seq.tokens.append(token)
         if token in self.group.request.stop_ids:

@@ -8,7 +8,6 @@ import logging
 import time
 from collections import deque
 
-from forerun.batch import Slot
 from forerun.engine.scheduler import Chunk
 from forerun.errors import DeviceError, ForerunError, InsufficientMemoryError, type_and_message
 from forerun.models.runner import Runner
@@ -37,7 +36,9 @@ class Recovery:
         while self._retries:
             chunks, self._failures = self._retries.popleft()
             # One that was aborted or paused meanwhile has given up its pages.
-            if chunks := [chunk for chunk in chunks if chunk.seq.table.pages]:
+            if chunks := [
+                chunk for chunk in chunks if chunk.seq.table.pages and self._reserve(chunk)
+            ]:
                 return chunks
         self._failures = -1  # a step's first attempt has drafts, which may be the cause
         return []
@@ -50,13 +51,16 @@ class Recovery:
         if len(chunks) > 1:
             half = len(chunks) // 2
             self._retries.extendleft([(chunks[half:], 0), (chunks[:half], 0)])
-        elif chunks[0].tokens > 1:
-            self._retries.appendleft(([chunks[0].truncated(chunks[0].tokens // 2)], 0))
+        elif chunks[0].num_tokens > 1:
+            self._retries.appendleft(([chunks[0].truncated(chunks[0].num_tokens // 2)], 0))
         elif self._failures + 1 < _ATTEMPTS:
             self._retries.appendleft((chunks, self._failures + 1))
         else:
             return False
         return True
+
+    def _reserve(self, chunk: Chunk) -> bool:
+        return self._runner.kv.reserve_state(chunk.seq.table, rows=int(chunk.seq.decoding))
 
     def probe(self) -> None:
         """Tells a broken device from a request that breaks a pass, by a pass that is nobody's."""
@@ -65,7 +69,7 @@ class Recovery:
         kv, table = self._runner.kv, PageTable()
         try:
             if kv.allocate(table, [0]):
-                self._runner.run([Slot([0], 0, table.pages, 1)]).numpy()
+                self._runner.run([kv.chunk_slot(table, [0], 1)]).numpy()
             self._broken_since = None
         except Exception as error:
             self._broken_since = self._broken_since or time.monotonic()
@@ -75,7 +79,7 @@ class Recovery:
             kv.free(table)
 
 
-def blame(error: Exception) -> ForerunError:
+def as_request_error(error: Exception) -> ForerunError:
     """The error for the request that `error` has ended."""
     if isinstance(error, ForerunError):
         return error

@@ -16,11 +16,11 @@ class Chunk(NamedTuple):
     """Known tokens that a sequence feeds. A decode is a chunk of one."""
 
     seq: Sequence
-    tokens: int
-    outputs: int  # how many of the last rows need logits
+    num_tokens: int
+    num_logits: int  # for its last rows
 
     def truncated(self, tokens: int) -> "Chunk":
-        return Chunk(self.seq, tokens, max(self.outputs - (self.tokens - tokens), 0))
+        return Chunk(self.seq, tokens, max(self.num_logits - (self.num_tokens - tokens), 0))
 
 
 class Scheduler:
@@ -30,8 +30,8 @@ class Scheduler:
     def __init__(self, kv: KVCacheManager, max_sequences: int, max_tokens: int) -> None:
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
-        self.paced_token_budget: int | None = None  # that fit a step for which replies are waiting
-        self.spare_rows = 0  # that the latest schedule left for drafts
+        self.paced_token_budget: int | None = None  # for steps that also have decodes
+        self.draft_budget = 0  # that the latest schedule left for drafts
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self._kv = kv
@@ -40,12 +40,12 @@ class Scheduler:
 
     @property
     def max_prompt_tokens(self) -> int:
-        """In a step for which replies are waiting."""
+        """In a step that also has decodes."""
         if self.paced_token_budget is None:
             return self.max_tokens
         return max(_MIN_PACED_TOKENS, self.paced_token_budget - len(self.running))
 
-    def pace_prompts(self) -> None:
+    def pace_prefill(self) -> None:
         """From now on, prompts are read in steps short enough for streams to keep moving."""
         self.paced_token_budget = _MIN_PACED_TOKENS
 
@@ -96,15 +96,15 @@ class Scheduler:
                 budget = min(budget, max_prompt_tokens)
             tokens = min(seq.uncached, budget)
             outputs = int(tokens == seq.uncached)
-            if (unscored := seq.group.first_unscored) is not None:
+            if (unscored := seq.group.next_logprob_position) is not None:
                 already_scored = unscored - seq.table.cached  # before a preemption
                 tokens = min(tokens, already_scored + scoring_budget)
                 outputs = max(tokens - already_scored, 0)
-                scoring_budget -= outputs
-            if tokens:
+            if tokens and self._kv.reserve_state(seq.table, rows=int(seq.decoding)):
+                scoring_budget -= 0 if unscored is None else outputs
                 chunks.append(Chunk(seq, tokens, outputs))
                 budget -= tokens
-        self.spare_rows = budget
+        self.draft_budget = budget
         return chunks
 
     def _has_room(self) -> bool:
@@ -135,9 +135,11 @@ class Scheduler:
             return None
         seq = self.waiting[0]
         # A hit stops short of the first token whose logits are needed.
-        unscored = seq.group.first_unscored
-        reusable = len(seq.tokens) - 1 if unscored is None else unscored
-        if not self._kv.allocate(seq.table, seq.tokens, reusable):
+        unscored = seq.group.next_logprob_position
+        max_hit_tokens = len(seq.tokens) - 1 if unscored is None else unscored
+        if self._kv.is_hit_pending(seq.table, seq.tokens, max_hit_tokens):
+            return None
+        if not self._kv.allocate(seq.table, seq.tokens, max_hit_tokens):
             return None
         self.running.append(self.waiting.popleft())
         return seq

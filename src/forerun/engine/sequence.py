@@ -29,7 +29,7 @@ class SequenceGroup:
         self.seqs = [Sequence(self, index) for index in range(params.n)]
 
     @property
-    def first_unscored(self) -> int | None:
+    def next_logprob_position(self) -> int | None:
         """The first prompt position whose logits are still needed for prompt logprobs."""
         scored = self.prompt_logprobs
         if scored is None or len(scored) == len(self.request.prompt_ids):

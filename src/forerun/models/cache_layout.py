@@ -3,16 +3,29 @@
 import bisect
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
-from forerun.backends.contract import Backend, Cache, CacheShape, Format, Ops, OptionalOps, Tensor
+from forerun.backends.contract import (
+    Backend,
+    CacheShape,
+    Format,
+    Ops,
+    OptionalOps,
+    RecurrentShape,
+    Tensor,
+)
 from forerun.config import EngineConfig
 from forerun.config.engine import MAX_CACHE_TOKENS
+from forerun.config.speculative import MAX_SPECULATIVE_TOKENS
 from forerun.errors import InsufficientMemoryError
 from forerun.pages import PagePool, pages_for
+from forerun.recurrent import StatePool
 from forerun.sliding import SlidingPool
 
 _WORKING_BYTES = 128 << 20  # activations and logits
+_MIN_STATES = 2  # one sequence's, and the one that its chunks end in
+_KEPT_SNAPSHOTS = 32  # beyond a state for each sequence. A conversation leaves about four
+_EXPENDABLE_SNAPSHOT_BYTES = 256 << 20
 
 
 class KvSpec(NamedTuple):
@@ -24,12 +37,15 @@ class KvSpec(NamedTuple):
         return CacheShape(layers, self.heads, self.head_dim)
 
 
+CacheSpec = KvSpec | RecurrentShape
+
+
 class LayerCache(NamedTuple):
     """One layer's part of its group's cache."""
 
-    cache: Cache
+    cache: Any  # a `Cache` or a `RecurrentCache`
     layer: int
-    sliding: int | None = None  # its index in `SlotTable.sliding`; None for the table itself
+    sliding: int | None = None  # its index in `SlotTable.sliding`, if its window is not the batch's
 
     def attend(self, ops: Ops, qkv: Tensor, scale: float) -> Tensor:
         if self.sliding is None:
@@ -40,24 +56,28 @@ class LayerCache(NamedTuple):
 
 class CacheLayout:
     """A model whose layers all have one window gives it to the whole batch, which every backend can
-    run. Layers with any other window need `sliding_attention`."""
+    run, with the sliding pool's pages. Layers whose windows differ need `sliding_attention`."""
 
-    def __init__(self, specs: Sequence[KvSpec], backend: Backend, config: EngineConfig) -> None:
-        self.specs, self.groups = specs, Counter(specs)
+    def __init__(self, specs: Sequence[CacheSpec], backend: Backend, config: EngineConfig) -> None:
+        self.specs = specs
+        self.groups = Counter(it for it in specs if isinstance(it, KvSpec))
+        self.recurrent_groups = Counter(it for it in specs if isinstance(it, RecurrentShape))
+        self.state_bytes = 4 * sum(it.state_floats for it in self.recurrent_groups.elements())
+        self.log_row_bytes = 4 * sum(it.log_floats for it in self.recurrent_groups.elements())
         self.format: Format = "f32" if config.kv_cache_dtype == "float32" else "f16"
         self._backend, self._config = backend, config
-        windows = sorted({spec.window for spec in specs})
+        windows = sorted({spec.window for spec in self.groups} or {0})
         self.batch_window = windows[0] if len(windows) == 1 else 0
-        self.other_windows = [it for it in windows if it != self.batch_window]
+        self.layer_windows = [it for it in windows if it != self.batch_window]
         # Sliding groups share a pool, which frees the pages that leave the widest window.
-        self.freed_window = windows[-1]
+        self.eviction_window = 0 if self.recurrent_groups else windows[-1]
         self._head_bytes = 0
 
     def add_head(self, spec: KvSpec, state_width: int) -> None:
-        """A draft head keeps all of the batch's own pages, and a state for each."""
+        """It has a state for each page. It needs the batch's own pages, which then all stay."""
         self._head_bytes = self._backend.page_bytes(spec.shape(1), self.format) + 4 * state_width
         if self.batch_window:
-            self.freed_window = 0
+            self.eviction_window = 0
 
     @property
     def page_bytes(self) -> int:
@@ -69,17 +89,21 @@ class CacheLayout:
 
     @property
     def optional_operations(self) -> list[str]:
-        return ["sliding_attention"] if self.other_windows else []
+        return ["sliding_attention"] if self.layer_windows else []
 
     def is_sliding(self, spec: KvSpec) -> bool:
-        return bool(spec.window and self.freed_window)
+        return bool(spec.window and self.eviction_window)
 
-    def fit_pool(self, max_len: int, weight_bytes: int, has_draft_model: bool = False) -> PagePool:
+    def fit_pools(
+        self, max_len: int, weight_bytes: int, has_draft_model: bool = False
+    ) -> tuple[PagePool, StatePool | None]:
         """Raises if the model, or the cache that the user asked for, does not fit in memory."""
         config, context, free = self._config, pages_for(max_len), self._backend.free_memory()
         spare = free - weight_bytes - _WORKING_BYTES
         asked = pages_for(config.kv_cache_tokens or max_len)
-        sliding = self._max_sliding_pages(spare - asked * self.page_bytes)
+        states = self._fit_states(spare, asked) if self.recurrent_groups else None
+        spare -= self._recurrent_bytes(states.count) if states else 0
+        sliding = self._max_sliding_pages(spare, asked)
 
         def cost(pages: int) -> int:
             return pages * self.page_bytes + min(pages, sliding) * self.sliding_page_bytes
@@ -108,9 +132,33 @@ class CacheLayout:
         # Unless the user sized the cache, it grows to keep at most one context of idle pages.
         idle_limit = (pages if config.kv_cache_tokens else context) * config.enable_prefix_caching
         if not sliding:
-            return PagePool(pages, idle_limit)
+            return PagePool(pages, idle_limit), states
         pass_tokens = config.max_num_batched_tokens
-        return SlidingPool(pages, idle_limit, self.freed_window, min(pages, sliding), pass_tokens)
+        return SlidingPool(
+            pages, idle_limit, self.eviction_window, min(pages, sliding), pass_tokens
+        ), None
+
+    def _fit_states(self, spare: int, pages: int) -> StatePool:
+        """They get up to a third of what is spare, after any pages that the user asked for."""
+        config, budget, expendable = self._config, spare // 3, None
+        if config.kv_cache_tokens or config.max_model_len:
+            budget = min(budget, spare - pages * self.page_bytes)
+        most = config.max_num_seqs + 1
+        if config.enable_prefix_caching:
+            expendable = min(_EXPENDABLE_SNAPSHOT_BYTES // max(self.state_bytes, 1), pages)
+            most += _KEPT_SNAPSHOTS + expendable
+        count = max(
+            bisect.bisect(range(1, most + 1), budget, key=self._recurrent_bytes), _MIN_STATES
+        )
+        is_cheap = self.state_bytes <= self.page_bytes or expendable == pages
+        return StatePool(count, self._log_rows(count), expendable, at_every_page=is_cheap)
+
+    def _log_rows(self, states: int) -> int:
+        """For one draft of the largest size, and a few rows for each sequence."""
+        return MAX_SPECULATIVE_TOKENS + 3 * min(states, self._config.max_num_seqs)
+
+    def _recurrent_bytes(self, states: int) -> int:
+        return states * self.state_bytes + self._log_rows(states) * self.log_row_bytes
 
     def _group_bytes(self, sliding: bool) -> int:
         return sum(
@@ -119,15 +167,22 @@ class CacheLayout:
             if self.is_sliding(spec) == sliding
         )
 
-    def _max_sliding_pages(self, beyond_full_layers: int) -> int:
-        """A window for each sequence and two for prefix hits, or fewer if memory is short."""
-        if not self.freed_window:
+    def _max_sliding_pages(self, spare: int, pages: int) -> int:
+        """A window for each sequence and two for prefix hits, or fewer if memory is short. With no
+        full layers they are the whole cache, and are sized as any other."""
+        if not self.eviction_window:
             return 0
+        config = self._config
         least, most = (
-            SlidingPool.pages_needed(self.freed_window, it, self._config.max_num_batched_tokens)
-            for it in (1, self._config.max_num_seqs + 2)
+            SlidingPool.pages_needed(self.eviction_window, it, config.max_num_batched_tokens)
+            for it in (1, config.max_num_seqs + 2)
         )
-        return min(most, max(least, beyond_full_layers // 2 // self.sliding_page_bytes))
+        half = (spare - pages * self.page_bytes) // 2 // self.sliding_page_bytes
+        if self.page_bytes:
+            return min(most, max(least, half))
+        if config.kv_cache_tokens:
+            return pages
+        return max(least, half, min(pages, spare // self.sliding_page_bytes))
 
 
 def _gigabytes(count: int) -> str:

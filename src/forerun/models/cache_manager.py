@@ -1,12 +1,25 @@
 """The one owner of cached state: a model's, and its drafter's. Nothing else edits a pool."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import replace
+from typing import Protocol, cast
 
-from forerun.backends.contract import Backend, Cache, CacheShape
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.contract import (
+    Backend,
+    Cache,
+    CacheShape,
+    RecurrentBackend,
+    RecurrentCache,
+    RecurrentShape,
+)
 from forerun.batch import Slot, SlotTable
-from forerun.models.cache_layout import CacheLayout, KvSpec, LayerCache
+from forerun.models.cache_layout import CacheLayout, CacheSpec, LayerCache
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable
+from forerun.recurrent import StatePool
 from forerun.sliding import SlidingPool
 
 
@@ -26,21 +39,33 @@ class KVCacheManager:
     own, `draft`, and its tables are freed and audited with those that they belong to.
     """
 
-    def __init__(self, backend: Backend, layout: CacheLayout, pool: PagePool) -> None:
-        self.layout, self.pool = layout, pool
+    def __init__(
+        self, backend: Backend, layout: CacheLayout, pool: PagePool, states: StatePool | None = None
+    ) -> None:
+        self.layout, self.pool, self.states = layout, pool, states
         self.draft: KVCacheManager | None = None
         self.state_groups: list[StateGroup] = []
         self._backend = backend
         self._sliding_pool = pool if isinstance(pool, SlidingPool) else None
         self._caches: list[Cache] = []
         self._sliding_caches: list[Cache] = []
-        groups = {spec: iter(self._new_group(spec, count)) for spec, count in layout.groups.items()}
+        self._recurrent_caches: list[RecurrentCache] = []
+        groups = {
+            spec: iter(self._new_group(spec, count))
+            for spec, count in Counter(layout.specs).items()
+        }
         self.layers = [next(groups[spec]) for spec in layout.specs]
 
     @property
     def capacity(self) -> int:
         """In tokens."""
         return self.pool.count * PAGE_TOKENS
+
+    def usage(self) -> tuple[int, int, int]:
+        """The pages in all, those held and those idle: the full layers', if there are any."""
+        if self._sliding_pool and not self.layout.page_bytes:
+            return self._sliding_pool.sliding_usage()
+        return self.pool.usage()
 
     def new_cache(self, shape: CacheShape) -> Cache:
         self._caches.append(self._backend.cache(shape, self.layout.format, self.pool.count))
@@ -49,31 +74,61 @@ class KVCacheManager:
     def slot_table(self, slots: Sequence[Slot]) -> SlotTable:
         """For a pass of the model that is about to run."""
         layout = self.layout
-        if not self._sliding_pool:
-            return SlotTable.of(slots, layout.batch_window)
-        pages = self._sliding_pool.attach(slots)
-        if layout.other_windows:
-            return SlotTable.of(slots).with_sliding(pages, layout.other_windows)
-        slots = [slot._replace(pages=own) for slot, own in zip(slots, pages, strict=True)]
-        return SlotTable.of(slots, layout.batch_window)
+        pages = self._sliding_pool.attach(slots) if self._sliding_pool else None
+        if pages and layout.batch_window:
+            slots = [slot._replace(pages=own) for slot, own in zip(slots, pages, strict=True)]
+        table = SlotTable.of(slots, layout.batch_window)
+        if layout.layer_windows:
+            table = table.with_sliding(pages or [it.pages for it in slots], layout.layer_windows)
+        return replace(table, recurrence=self.states.recurrence(slots)) if self.states else table
 
-    def prefix_hit(self, table: PageTable, tokens: Sequence[int], reusable: int) -> int:
+    def chunk_slot(self, table: PageTable, tokens: Sequence[int], outputs: int) -> Slot:
+        """For a pass of this chunk alone, while nothing else is reserved."""
+        if not self.reserve_state(table, rows=0):
+            raise AssertionError("another sequence holds the spare state")
+        return Slot(tokens, table.cached, table.pages, outputs, table=table)
+
+    def prefix_hit(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> int:
         """How many of `tokens[:reusable]` an empty table would start with."""
-        return len(self.pool.hits(table, tokens, reusable)) * PAGE_TOKENS
+        pages = len(self.pool.hits(table, tokens, max_hit_tokens))
+        return (self.states.resumable(table, pages) if self.states else pages) * PAGE_TOKENS
 
-    def allocate(self, table: PageTable, tokens: Sequence[int], reusable: int = 0) -> bool:
+    def is_hit_pending(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> bool:
+        """Whether an empty table would start further on, once a running prompt has been read.
+        Without the wait, each would have to read a shared prefix for its recurrent state."""
+        if not (self.states and self.states.takes_snapshots) or max_hit_tokens < PAGE_TOKENS:
+            return False
+        table.page_hash(tokens, (pages := max_hit_tokens // PAGE_TOKENS) - 1)
+        hit_pages = self.prefix_hit(table, tokens, max_hit_tokens) // PAGE_TOKENS
+        return self.states.await_snapshot(table, pages, hit_pages)
+
+    def allocate(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int = 0) -> bool:
         """Makes room for `tokens`, or changes nothing. An empty table takes its prefix hit."""
         if table.pages:
             return self.pool.grow(table, len(tokens))
-        return self.pool.admit(table, tokens, reusable)
+        if not self.states:
+            return self.pool.admit(table, tokens, max_hit_tokens)
+        shared_pages = len(self.pool.hits(table, tokens, max_hit_tokens))
+        max_hit_tokens = self.states.resumable(table, shared_pages) * PAGE_TOKENS
+        if not (self.states.has_room and self.pool.admit(table, tokens, max_hit_tokens)):
+            return False
+        self.states.admit(table, tokens, shared_pages)
+        return True
+
+    def reserve_state(self, table: PageTable, rows: int) -> bool:
+        """What recurrent layers need for a draft of `rows`, or with none for a chunk."""
+        return not self.states or self.states.reserve(table, rows)
 
     def reserve(self, table: PageTable, rows: int) -> bool:
-        """Makes room for a draft's rows past the cached tokens, or changes nothing."""
-        return self.pool.grow(table, table.cached + rows)
+        """Makes room for a draft's rows past the cached tokens, if there is any."""
+        return self.pool.grow(table, table.cached + rows) and self.reserve_state(table, rows)
 
     def reserve_up_to(self, table: PageTable, rows: int) -> int:
-        """The same for as many as pages allow, which it returns."""
-        return self.pool.grow_towards(table, table.cached + rows) - table.cached
+        """The same for as many as fit, which it returns. The first has its room already."""
+        rows = min(rows, self.states.max_rows(table)) if self.states else rows
+        rows = self.pool.grow_towards(table, table.cached + rows) - table.cached
+        self.reserve_state(table, rows)
+        return rows
 
     def commit(
         self, table: PageTable, tokens: Sequence[int], rows: Sequence[int], first_state: int = 0
@@ -88,12 +143,16 @@ class KVCacheManager:
             )
         for group in self.state_groups:
             group.commit(table, first_state, rows)
+        if self.states:
+            self.states.commit(table, tokens, rows, self._replay)
         self.pool.advance(table, tokens, table.cached + len(rows))
 
     def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
         """Gives `table` all that `source` has cached and room for `tokens`, if pages allow."""
-        if not self.pool.fork(source, table, tokens):
+        if (self.states and not self.states.has_room) or not self.pool.fork(source, table, tokens):
             return False
+        if self.states:
+            self.states.fork(source, table)
         rest = range(table.cached, source.cached)
         self._copy(source.entries(rest), table.entries(rest))
         for group in self.state_groups:
@@ -102,29 +161,48 @@ class KVCacheManager:
         return True
 
     def trim(self, table: PageTable, tokens: int) -> None:
+        """Gives back all that was reserved for a pass."""
         self.pool.trim(table, tokens)
+        if self.states:
+            self.states.abandon(table)
 
     def free(self, table: PageTable) -> None:
         self.pool.release(table)
+        if self.states:
+            self.states.release(table)
         if self.draft and table.draft:
             self.draft.free(table.draft)
 
     def audit(self, tables: Sequence[PageTable]) -> None:
         """Raises unless exactly these tables hold pages."""
         self.pool.audit(tables)
+        if self.states:
+            self.states.audit(tables)
         if self.draft:
             self.draft.audit([table.draft for table in tables if table.draft])
 
-    def _new_group(self, spec: KvSpec, layers: int) -> list[LayerCache]:
+    def _new_group(self, spec: CacheSpec, layers: int) -> list[LayerCache]:
+        if isinstance(spec, RecurrentShape):
+            assert self.states
+            backend, sizes = (
+                cast(RecurrentBackend, self._backend),
+                (self.states.count, self.states.log_rows),
+            )
+            self._recurrent_caches.append(backend.recurrent_cache(spec, layers, *sizes))
+            return [LayerCache(self._recurrent_caches[-1], layer) for layer in range(layers)]
         layout, shape = self.layout, spec.shape(layers)
         if self._sliding_pool and layout.is_sliding(spec):
             cache = self._backend.cache(shape, layout.format, self._sliding_pool.sliding_count)
             self._sliding_caches.append(cache)
         else:
             cache = self.new_cache(shape)
-        windows = layout.other_windows
+        windows = layout.layer_windows
         sliding = windows.index(spec.window) if spec.window in windows else None
         return [LayerCache(cache, layer, sliding) for layer in range(layers)]
+
+    def _replay(self, steps: NDArray[np.int32]) -> None:
+        for cache in self._recurrent_caches:
+            cache.replay(steps)
 
     def _copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for cache in self._caches:

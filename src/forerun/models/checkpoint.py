@@ -1,9 +1,10 @@
-"""A Hugging Face checkpoint: its settings, and its tensors a slab at a time."""
+"""A Hugging Face checkpoint: its settings, its tensors a slab at a time, and those left unused."""
 
 import json
 import logging
 import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,12 +19,13 @@ from forerun.models.settings import Settings
 from forerun.models.source import ModelFiles
 
 ADAPTER = "adapter_config.json"
-HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")  # the keys that declare an MTP head
+_HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 # Where a multimodal model keeps its language model, and the parts that text does not need.
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+_EXPERT = re.compile(r"(.+\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -85,6 +87,32 @@ class FloatTensor:
 
 
 @dataclass(frozen=True, slots=True)
+class SelectedRows:
+    """Some rows of a stored tensor, in any order."""
+
+    stored: StoredTensor
+    rows: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.stored.shape[1:]
+
+    @property
+    def dtype(self) -> str:
+        return self.stored.dtype
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._gather(self.stored.read, self.rows[start:stop])
+
+    def floats(self, start: int, stop: int) -> np.ndarray:
+        return self._gather(self.stored.floats, self.rows[start:stop])
+
+    def _gather(self, read: Callable[[int, int], np.ndarray], rows: np.ndarray) -> np.ndarray:
+        first = int(rows.min())
+        return np.asarray(read(first, int(rows.max()) + 1)[rows - first])
+
+
+@dataclass(frozen=True, slots=True)
 class _Entry:
     """A tensor as a shard's header describes it."""
 
@@ -98,6 +126,7 @@ class Checkpoint(Settings):
     """Weights are not opened, or downloaded, until a tensor is asked for."""
 
     least_bits = 16.0  # that a weight takes when it keeps its precision
+    spellings: Sequence[tuple[str, str]] = ()  # its family's, for the names that are asked for
 
     def __init__(self, files: ModelFiles) -> None:
         config = files.json("config.json")
@@ -117,6 +146,11 @@ class Checkpoint(Settings):
         self.converted_types: set[str] = set()  # that the user has been told load as int8
         self.generation_config = files.json("generation_config.json") or {}
 
+    @property
+    def declared_head_layers(self) -> int:
+        """Of an MTP head."""
+        return max((it for it in map(self.config.get, _HEAD_COUNTS) if type(it) is int), default=0)
+
     def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
         """Every id that any of the three files names: publishers often update only one."""
         ids = set() if tokenizer_eos is None else {tokenizer_eos}
@@ -133,16 +167,16 @@ class Checkpoint(Settings):
         return frozenset(ids)
 
     def __contains__(self, name: str) -> bool:
-        return _text_name(name) in self._entries
+        return self._stored_name(name) in self._entries
 
     def unread(self) -> set[str]:
         """The stored tensors that nothing has asked for."""
         return self._entries.keys() - self._asked
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        entry = self._ask(name)
+        entry = self._ask(name) or self._part_of_fused_experts(name, shape)
         if entry is None:
-            raise ModelError(f"{self.name}: the checkpoint has no tensor {name}")
+            raise ModelError(f"{self.name}: the checkpoint has no tensor {self._stored_name(name)}")
         if entry.dtype not in _STORED_TYPES:
             raise ModelError(
                 f"{self.name}: tensor {name} is {entry.dtype}; only BF16, F16 and F32 are supported"
@@ -162,8 +196,33 @@ class Checkpoint(Settings):
         return np.fromfile(entry.path, _ID_TYPES[entry.dtype], size, offset=entry.offset)
 
     def _ask(self, name: str) -> _Entry | None:
-        self._asked.add(_text_name(name))
-        return self._entries.get(_text_name(name))
+        self._asked.add(stored := self._stored_name(name))
+        return self._entries.get(stored)
+
+    def _stored_name(self, name: str) -> str:
+        for usual, own in self.spellings:
+            name = name.replace(usual, own)
+        return _text_name(name)
+
+    def _part_of_fused_experts(self, name: str, shape: tuple[int, ...]) -> _Entry | None:
+        """All of a layer's experts may lie in two tensors, with each one's gate above its up."""
+        if not (match := _EXPERT.fullmatch(name)):
+            return None
+        experts, index, part = match[1], int(match[2]), match[3]
+        fused_name, parts = (
+            (f"{experts}down_proj", 1) if part == "down" else (f"{experts}gate_up_proj", 2)
+        )
+        if not (fused := self._ask(fused_name)) or fused.dtype not in _STORED_TYPES:
+            return fused
+        rows, width = shape
+        self.require(
+            fused.shape[1:] == (parts * rows, width) and index < fused.shape[0],
+            f"tensor {fused_name} has shape {fused.shape}, which does not fit config.json",
+        )
+        size = rows * width * _NUMPY_TYPES[_STORED_TYPES[fused.dtype]].itemsize
+        return _Entry(
+            shape, fused.dtype, fused.path, fused.offset + (index * parts + (part == "up")) * size
+        )
 
     @cached_property
     def _entries(self) -> dict[str, _Entry]:
@@ -216,7 +275,7 @@ def _text_name(name: str) -> str:
     return _TEXT_PREFIX.sub("", name)
 
 
-def note_unused(checkpoint: Checkpoint, depth: int, runs_own_head: bool) -> None:
+def note_unused(checkpoint: Checkpoint, depth: int, may_have_head: bool) -> None:
     """Call it once the model, of `depth` layers, has named its tensors."""
     if checkpoint.has_adapter:
         _log.warning(
@@ -224,8 +283,7 @@ def note_unused(checkpoint: Checkpoint, depth: int, runs_own_head: bool) -> None
             checkpoint.name,
             ADAPTER,
         )
-    declared = (checkpoint.config.get(key) for key in HEAD_COUNTS)
-    head_layers = max([int(runs_own_head), *(count for count in declared if type(count) is int)])
+    head_layers = max(int(may_have_head), checkpoint.declared_head_layers)
 
     def is_of_head(name: str) -> bool:
         if layer := _LAYER.match(name):

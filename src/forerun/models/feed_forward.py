@@ -78,15 +78,16 @@ class Experts:
         routing = Routing(
             self.chosen, self.sigmoid, self.normalize, self.scale, self.groups, self.chosen_groups
         )
-        shared = None
-        if self.shared_width:
-            shared = Mlp(self.shared_width).declare(weights, prefix + "shared_experts.", hidden)
+        shared = self.declare_shared(weights, prefix, hidden) if self.shared_width else None
 
         def forward(ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
             residual = shared(ops, x, residual) if shared else residual
             return ops.experts(x, ops.linear(x, router), routing, bias, gate_up, down, residual)
 
         return forward
+
+    def declare_shared(self, weights: Weights, prefix: str, hidden: int) -> Forward:
+        return Mlp(self.shared_width).declare(weights, prefix + "shared_experts.", hidden)
 
 
 FeedForward = Mlp | Experts

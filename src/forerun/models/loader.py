@@ -6,7 +6,8 @@ from pathlib import Path
 
 from forerun.errors import ModelError, OptionError, one_line
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import ernie, gemma, glm, llama, qwen
+from forerun.models.families import ernie, gemma, glm, lfm2, llama, qwen
+from forerun.models.families.qwen_hybrid import QwenHybrid
 from forerun.models.gguf.choice import choose, parts_of, unchosen
 from forerun.models.gguf.header import MAGIC
 from forerun.models.model import Model
@@ -14,7 +15,6 @@ from forerun.models.settings import Settings
 from forerun.models.source import ModelFiles, locate
 
 _GGUF = ".gguf"
-
 
 Family = Callable[[Settings], Model]
 
@@ -32,6 +32,13 @@ _BUILT_IN: dict[str, tuple[str, Family]] = {
     "gemma3_text": ("Gemma3ForCausalLM", gemma.Gemma3),
     "gemma3": ("Gemma3ForConditionalGeneration", gemma.Gemma3),
     "qwen3_vl": ("Qwen3VLForConditionalGeneration", qwen.qwen3_vl),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", QwenHybrid),
+    "qwen3_5_text": ("Qwen3_5ForCausalLM", QwenHybrid),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", QwenHybrid),
+    "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", QwenHybrid),
+    "qwen3_next": ("Qwen3NextForCausalLM", QwenHybrid),
+    "lfm2": ("Lfm2ForCausalLM", lfm2.Lfm2),
+    "lfm2_moe": ("Lfm2MoeForCausalLM", lfm2.Lfm2Moe),
 }
 _OLD_SPELLINGS: dict[str, Family] = {"Ernie4_5_ForCausalLM": ernie.ernie}  # in its first uploads
 _families = dict(_BUILT_IN.values()) | _OLD_SPELLINGS
@@ -93,7 +100,10 @@ def build_model(settings: Settings) -> Model:
             architecture = _BUILT_IN[model_type][0] if model_type in _BUILT_IN else model_type
     family = _families.get(architecture) or _installed(settings, architecture)
     refuse_quantized(settings)
-    return family(settings)
+    model = family(settings)
+    if isinstance(settings, Checkpoint):
+        settings.spellings = model.spellings
+    return model
 
 
 def refuse_quantized(settings: Settings) -> None:

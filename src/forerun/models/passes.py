@@ -12,17 +12,14 @@ from forerun.models.cache_manager import KVCacheManager
 class PassRunner(ABC):
     forward: Pass
 
-    def __init__(
-        self, backend: Backend, kv: KVCacheManager, window: int, first_seen: int = 0
-    ) -> None:
+    def __init__(self, backend: Backend, kv: KVCacheManager) -> None:
         self.backend = backend
         self.kv = kv
         self.seconds = 0.0  # spent in passes
         self.in_pass = False  # while it is, an exception leaves every sequence as it was
-        self._visible = window, first_seen
 
     @abstractmethod
-    def score_with(self, output: Matrix) -> None:
+    def set_lm_head(self, output: Matrix) -> None:
         """From now on, the logits' columns are the rows of `output`."""
 
     @abstractmethod
@@ -41,4 +38,4 @@ class PassRunner(ABC):
             self.seconds += time.perf_counter() - start
 
     def _table(self, slots: Sequence[Slot]) -> SlotTable:
-        return SlotTable.of(slots, *self._visible)
+        return self.kv.slot_table(slots)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from forerun.backends.contract import Backend, Logits, Matrix, Ops, Tensor
 from forerun.backends.opening import missing_operations
-from forerun.batch import Slot, SlotTable
+from forerun.batch import Slot
 from forerun.config import EngineConfig
 from forerun.errors import DeviceError, OptionError
 from forerun.models.cache_layout import CacheLayout
@@ -48,7 +48,7 @@ class Runner(PassRunner):
             )
         # First from the config, so that a model that cannot fit is not downloaded.
         bits = min(_BITS[config.quantization], checkpoint.least_bits)
-        layout.fit_pool(self.max_len, int(model.weight_count * bits / 8))
+        layout.fit_pools(self.max_len, int(model.weight_count * bits / 8))
 
         parts = [Weights(checkpoint, backend, config.quantization)]
         model.declare(parts[0])
@@ -57,39 +57,37 @@ class Runner(PassRunner):
             layout.add_head(head.attention.cache_spec, model.hidden)
             parts.append(Weights(head.checkpoint, backend, _head_quantization(config)))
             head.declare(parts[1])
-        note_unused(checkpoint, model.depth, head is not None and head.checkpoint is checkpoint)
+        runs_own_head = head is not None and head.checkpoint is checkpoint
+        note_unused(checkpoint, model.depth, runs_own_head or model.mtp_is_implied)
         self.weight_bytes = sum(part.bytes for part in parts)
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
         has_draft_model = bool(config.speculative_config.model) and not head
-        pool = layout.fit_pool(self.max_len, self.weight_bytes, has_draft_model)
+        pools = layout.fit_pools(self.max_len, self.weight_bytes, has_draft_model)
         for part in parts:
             part.load(on_load)
 
-        super().__init__(backend, kv := KVCacheManager(backend, layout, pool), layout.batch_window)
-        self.head, self.head_bytes = None, 0  # that the head's pass reads before its logits
+        super().__init__(backend, kv := KVCacheManager(backend, layout, *pools))
+        self.head, self.head_bytes = None, 0  # the weights of its pass, without the output layer
         if head:
-            replies = min(config.max_num_seqs, pool.count)
+            replies = min(config.max_num_seqs, kv.pool.count)
             rows = max(config.max_num_batched_tokens, replies * MAX_HEAD_ROWS)
             self.head = HeadRunner(head, backend, kv, rows)
             own_output = 0 if head.output is model.output else head.output.bytes
             self.head_bytes = parts[1].active_bytes - own_output
-        self.score_with(model.output)
+        self.set_lm_head(model.output)
 
-    def score_with(self, output: Matrix) -> None:
+    def set_lm_head(self, output: Matrix) -> None:
         def forward(ops: Ops) -> Tensor:
             states = self.model.hidden_states(ops, self.kv.layers, every_row=bool(self.head))
             if not self.head:
                 return ops.linear(states[-1], output)
-            self.head.follow(ops, states)
+            self.head.write_from_target(ops, states)
             return ops.linear(ops.output_rows(states[-1]), output)
 
         self.forward = self.backend.record(forward)
 
     def run(self, slots: Sequence[Slot]) -> Logits:
         return self._run(slots, self.head.links(slots) if self.head else None)
-
-    def _table(self, slots: Sequence[Slot]) -> SlotTable:
-        return self.kv.slot_table(slots)
 
 
 def _head_quantization(config: EngineConfig) -> Quantization:

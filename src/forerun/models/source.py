@@ -181,28 +181,35 @@ def _open_for(name: str, revision: str | None, needed: Needed) -> ModelFiles:
 def _open_repository(name: str, revision: str | None) -> ModelFiles:
     from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
 
-    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    wanted, config = revision, hub.try_to_load_from_cache(name, "config.json", revision=revision)
     if isinstance(config, str):
         try:
             return _HubFiles(name, Path(config).parent)
         except CachedRepoTreeNotFoundError:
-            revision = Path(config).parent.name  # stay with the commit that is on disk
+            wanted = Path(config).parent.name  # stay with the commit that is on disk
     try:
-        snapshot = _snapshot(name, revision, allow_patterns="config.json")
+        snapshot = _snapshot(name, wanted, allow_patterns="config.json")
     except LocalEntryNotFoundError as error:
-        # A mirror may name a newer commit than it can list. Its files say which one it has.
         response = getattr(error.__cause__, "response", None)
-        if not (response and response.status_code == 404 and "/tree/" in response.url.path):
-            raise
-        served = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
-        snapshot = _snapshot(name, served, allow_patterns="config.json")
-    try:
+        if response and response.status_code == 404 and "/tree/" in response.url.path:
+            return _open_served_commit(name, revision)
+        raise
+    with suppress(CachedRepoTreeNotFoundError):
         return _HubFiles(name, snapshot)
-    except CachedRepoTreeNotFoundError:
-        # The hub is out of reach, and another program downloaded this model with no listing.
-        if any(snapshot.glob("*.safetensors")):
-            return ModelFiles(name, snapshot)
-        raise ModelError(f"{name} is only partly downloaded, and the hub is out of reach") from None
+    # There is no listing to be had, and another program downloaded this model with none.
+    has_weights = any(snapshot.glob("*.safetensors"))
+    if not (has_weights and (snapshot / "tokenizer.json").exists()):
+        with suppress(CachedRepoTreeNotFoundError, LocalEntryNotFoundError):
+            return _open_served_commit(name, revision)
+    if not has_weights:
+        raise ModelError(f"{name} is only partly downloaded, and the hub is out of reach")
+    return ModelFiles(name, snapshot)
+
+
+def _open_served_commit(name: str, revision: str | None) -> ModelFiles:
+    """A mirror may name a newer commit than it can list. Its files say which one it has."""
+    commit = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent.name
+    return _HubFiles(name, _snapshot(name, commit, allow_patterns="config.json"))
 
 
 def _snapshot(name: str, revision: str | None, **options: Any) -> Path:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from forerun.backends.contract import Backend, Floats, Format, Matrix, Ops, Tensor
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint, StoredTensor
+from forerun.models.checkpoint import Checkpoint, SelectedRows, StoredTensor
 
 Quantization = Literal["int8", "int4"] | None
 Progress = Callable[[int, int], None]
@@ -87,20 +87,46 @@ class Weights:
         # Four bits cost the embedding and the output layer far more than other layers.
         self._table_quantization: Quantization = "int8" if quantization else None
         self._unfilled: list[tuple[Matrix, Format, int, Stack]] = []
+        self._parts: dict[str, StoredTensor] = {}  # of fused tensors
 
     def vector(self, name: str, size: int) -> Floats:
-        values = self.checkpoint.tensor(name, (size,)).floats(0, size).reshape(size).copy()
-        if not np.isfinite(values).all():
-            raise self._not_finite(name)
-        return values
+        return self._floats(name, (size,))
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Linear:
+    def convolution(self, layer: str, channels: int, taps: int, bias: bool = False) -> Floats:
+        """As `short_conv` takes it."""
+        weights = self._floats(f"{layer}.weight", (channels, 1, taps))[:, 0].T
+        biases = self.vector(f"{layer}.bias", channels) if bias else np.zeros(channels, np.float32)
+        return np.ascontiguousarray(np.vstack([weights, biases]))
+
+    def split(
+        self,
+        layer: str,
+        parts: Mapping[str, Sequence[int]],
+        inputs: int,
+        groups: int = 1,
+        bias: bool = False,
+    ) -> None:
+        """Makes layers of a fused one's rows. Each of its `groups` has runs of the sizes given, in
+        order. A part takes its first run from every group, and then its next."""
+        total = groups * sum(map(sum, parts.values()))
+        stored = {"weight": self.checkpoint.tensor(f"{layer}.weight", (total, inputs))}
+        if bias:
+            stored["bias"] = self.checkpoint.tensor(f"{layer}.bias", (total,))
+        rest = np.arange(total).reshape(groups, -1)
+        for part, sizes in parts.items():
+            *runs, rest = np.split(rest, np.cumsum(sizes), axis=1)
+            for suffix, tensor in stored.items():
+                self._parts[f"{part}.{suffix}"] = SelectedRows(tensor, np.concatenate(runs, None))
+
+    def linear(
+        self, outputs: Mapping[str, int], inputs: int, bias: bool = False, exact: bool = False
+    ) -> Linear:
         """For several layers that take the same input."""
         runs = itertools.groupby(
             outputs.items(), lambda one: self._stack(dict([one]), inputs).dtype
         )
-        parts = [dict(run) for _, run in runs]
-        return Linear(tuple(self._matrix([run], inputs, self._quantization, bias) for run in parts))
+        parts, quantization = [dict(run) for _, run in runs], None if exact else self._quantization
+        return Linear(tuple(self._matrix([run], inputs, quantization, bias) for run in parts))
 
     def exact(self, layer: str, outputs: int, inputs: int) -> Matrix:
         """Never quantized further."""
@@ -168,12 +194,21 @@ class Weights:
             types = " and ".join(sorted(converted))
             _log.warning("%s: its %s tensors load as int8", self.checkpoint.name, types)
 
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        return self._parts.get(name) or self.checkpoint.tensor(name, shape)
+
+    def _floats(self, name: str, shape: tuple[int, ...]) -> Floats:
+        values = self._tensor(name, shape).floats(0, shape[0]).reshape(shape).copy()
+        if not np.isfinite(values).all():
+            raise self._not_finite(name)
+        return values
+
     def _not_finite(self, name: str) -> ModelError:
         return ModelError(f"{self.checkpoint.name}: {name} holds a NaN or an infinity")
 
     def _stack(self, outputs: Mapping[str, int], inputs: int) -> Stack:
         shapes = {f"{layer}.weight": (rows, inputs) for layer, rows in outputs.items()}
-        return Stack({name: self.checkpoint.tensor(name, shape) for name, shape in shapes.items()})
+        return Stack({name: self._tensor(name, shape) for name, shape in shapes.items()})
 
     def _matrix(
         self,

@@ -1,4 +1,4 @@
-"""Carries requests to replicas, and on to another when one dies."""
+"""Places each request on a replica, and on another when one dies."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,8 @@ from forerun.replicas.replica import Message
 from forerun.server.gathering import Gathered
 from forerun.server.streams import Dispatcher, Gauges
 
-MAX_LEAD = 8  # choices, over the idlest replica
-_MAX_PAGES = 1 << 16  # remembered for each replica
-
+MAX_LEAD = 8  # sequences that a replica may have beyond the idlest, and still take its prefix
+_MAX_PAGES = 1 << 16  # of the prefixes that are remembered for each replica
 
 # Runs a request on the named replica. It ends without a result if that replica is lost.
 Call = Callable[[Request, str], AsyncGenerator[Message, None]]
@@ -45,7 +44,7 @@ class Placement:
     ) -> Iterator[str]:
         """The request counts as the chosen replica's load until the block ends."""
         table, ids = PageTable(request.params.cache_salt), request.prompt_ids
-        pages = [table.digest(ids, page) for page in range(len(ids) // PAGE_TOKENS)]
+        pages = [table.page_hash(ids, page) for page in range(len(ids) // PAGE_TOKENS)]
         self._seen = {name: self._seen.get(name) or OrderedDict() for name in replicas}
 
         def cost(name: str) -> tuple[int, int, int]:

@@ -68,7 +68,7 @@ class Exchange(Response):
             await self._write(_joined(reply.begin()))
             try:
                 async for deltas in stream:
-                    self._hear(deltas)
+                    self._on_events(deltas)
                     await self._write(_joined(chain.from_iterable(map(reply.push, deltas))))
             except (ForerunError, ApiError) as error:
                 failure = reply.explain(error)
@@ -83,7 +83,7 @@ class Exchange(Response):
         with self._dispatcher.submit(reply.requests) as stream:
             try:
                 async for deltas in stream:
-                    self._hear(deltas)
+                    self._on_events(deltas)
             except ForerunError as error:
                 raise reply.explain(error) from None
             usage = await self._usage(reply)
@@ -107,7 +107,7 @@ class Exchange(Response):
             if len(chunk) >= _CHUNK_BYTES:
                 await asyncio.sleep(0)  # a fast reader would otherwise keep the loop to itself
 
-    def _hear(self, deltas: Iterable[Delta]) -> None:
+    def _on_events(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
             self._gathered.add(delta)
             if delta.result:

@@ -40,7 +40,7 @@ class Service(Dispatcher):
         return super().submit(requests)
 
     def add(self, id: int, request: Request, prompt_index: int) -> None:
-        self._engine_loop.add(id, request, prompt_index, self._hear)
+        self._engine_loop.add(id, request, prompt_index, self._on_events)
 
     def abort(self, ids: range) -> None:
         for id in ids:
@@ -51,18 +51,21 @@ class Service(Dispatcher):
             self._engine_loop.pause(id)
 
     def resume(self, ids: range) -> None:
-        for id in reversed(ids):  # each goes to the front of the queue
+        for id in reversed(ids):  # so that they keep their order
             self._engine_loop.resume(id)
 
     def gauges(self) -> Gauges:
-        pool, scheduler, loop = self.engine.runner.kv.pool, self.engine.scheduler, self._engine_loop
-        pages = pool.count, pool.count - pool.available, pool.idle
+        scheduler, loop, pages = (
+            self.engine.scheduler,
+            self._engine_loop,
+            self.engine.runner.kv.usage(),
+        )
         queues = len(scheduler.running), len(scheduler.waiting)
         return Gauges(*queues, *pages, loop.steps, loop.generated_tokens)
 
     def _work(self) -> None:
         try:
-            self.engine.scheduler.pace_prompts()
+            self.engine.scheduler.pace_prefill()
             self._engine_loop.run()
         except BaseException as error:
             _log.exception("the engine stopped")
@@ -71,7 +74,7 @@ class Service(Dispatcher):
         self._call_soon(lambda: self.deliver([Event(id, _stopped()) for id in self._streams]))
         self.on_stop()
 
-    def _hear(self, events: list[Event]) -> None:
+    def _on_events(self, events: list[Event]) -> None:
         self._call_soon(lambda: self.deliver(events))
 
     def _call_soon(self, callback: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""What a draft model and a draft head share: growing a tree by a level with each pass."""
+"""What a draft model and a draft head share: a pruned vocabulary, and a pass for each level."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +14,6 @@ from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
 
 _MIN_COMMON = 8192
 _RECENT = 1024
-
-
 _GUESSES = 4
 
 
@@ -99,7 +97,7 @@ class AutoregressiveProposer(Proposer):
         self.runner = runner
         self._vocabulary = vocabulary
         self._states: dict[SequenceView, DraftState] = {}
-        runner.score_with(vocabulary.matrix)
+        runner.set_lm_head(vocabulary.matrix)
 
     def guess(
         self, wanted: Mapping[SequenceView, Sequence[Path]]
@@ -147,7 +145,9 @@ class AutoregressiveProposer(Proposer):
         if not (fits and self.runner.kv.reserve(table, len(tokens))):
             return None
         held, first_state = len(state.tokens), state.first_state
-        return Slot(tokens, table.cached, table.pages, len(paths), parents, held, first_state)
+        return Slot(
+            tokens, table.cached, table.pages, len(paths), parents, held, first_state, table
+        )
 
     def _run(
         self, slots: Mapping[SequenceView, Slot], paths: Mapping[SequenceView, Sequence[Path]]

@@ -61,7 +61,7 @@ class ActiveExperts:
         return extra
 
 
-class Load(NamedTuple):
+class BatchShape(NamedTuple):
     """The work in a step."""
 
     rows: int
@@ -69,7 +69,7 @@ class Load(NamedTuple):
     pairs: int  # of a row and a key
 
     @classmethod
-    def of(cls, slots: Iterable[tuple[int, int]]) -> "Load":
+    def of(cls, slots: Iterable[tuple[int, int]]) -> "BatchShape":
         """From each slot's rows and cached length."""
         rows = keys = pairs = 0
         for fed, cached in slots:
@@ -108,7 +108,7 @@ class CostCurve:
         curve._mean, curve._unit = self._mean.copy(), self._unit * ratio
         return curve
 
-    def record(self, load: Load, seconds: float, experts_read: float = 0) -> None:
+    def record(self, load: BatchShape, seconds: float, experts_read: float = 0) -> None:
         if seconds <= 0:
             return
         features = self._features(load)
@@ -142,17 +142,19 @@ class CostCurve:
         self._mean[0] = max(self._mean[0], 1e-3 * size)  # others divide by a step's time
         self._covariance -= spread[:, None] * (spread / variance)
 
-    def seconds(self, load: Load) -> float:
+    def seconds(self, load: BatchShape) -> float:
         return float(self._features(load) @ self._mean) * (self._unit or 1.0)
 
-    def is_unsure(self, load: Load) -> bool:
+    def is_unsure(self, load: BatchShape) -> bool:
         features = self._features(load)
         return bool(
             features @ self._covariance @ features
             > (max(_UNSURE, self._noise) * (features @ self._mean)) ** 2
         )
 
-    def extra_seconds(self, load: Load, max_rows: int, context: float, hope: float = 1) -> Array:
+    def extra_seconds(
+        self, load: BatchShape, max_rows: int, context: float, hope: float = 1
+    ) -> Array:
         """A hopeful cost of adding 0 to `max_rows` rows that each see `context` keys."""
         totals = _row_features(load.rows, max_rows)
         features = totals - totals[0]
@@ -174,7 +176,7 @@ class CostCurve:
         if rows > 1:
             self._covariance[_ROWS, _ROWS] += (error / (rows - 1)) ** 2 * _PRIOR[_ROWS, _ROWS]
 
-    def _features(self, load: Load) -> Array:
+    def _features(self, load: BatchShape) -> Array:
         features: Array = _row_features(load.rows, 0)[0].copy()
         features[-2:] = load.keys, load.pairs
         if self._active_experts:

@@ -1,20 +1,20 @@
-"""A small model that drafts through the same pre-process, kernels and pages as the target."""
+"""A small model that drafts through the same pre-process and kernels as the target."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
-from forerun.batch import MAX_DRAFT_ROWS, Slot
+from forerun.batch import MAX_DRAFT_ROWS
 from forerun.config.engine import MAX_CACHE_TOKENS
 from forerun.models.runner import Runner
 from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState, DraftVocabulary
-from forerun.speculation.proposer import Path, SequenceView, Setup
+from forerun.speculation.proposer import Path, ProposerContext, SequenceView
 
 
 class DraftModelProposer(AutoregressiveProposer):
     name = "draft_model"
     runner: Runner
-    reads_prompts = True
+    needs_prefill = True
     _max_rows = MAX_DRAFT_ROWS
 
     def __init__(self, runner: Runner, target: Runner, chunk_tokens: int, is_pruned: bool) -> None:
@@ -28,7 +28,7 @@ class DraftModelProposer(AutoregressiveProposer):
         target.kv.draft = runner.kv
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         if not setup.draft_model:
             return None
         (checkpoint, model), config, target = setup.draft_model, setup.config, setup.target
@@ -55,6 +55,8 @@ class DraftModelProposer(AutoregressiveProposer):
 
     def allocate(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
         """Those that got pages for their tokens, at the cost of any that are not among them."""
+        for seq in self._states:  # so that none holds what another's pass needs
+            self._commit_accepted(seq)
         placed = [seq for seq in seqs if self._allocate(seq)]
         if len(placed) < len(seqs):
             for other in self._states.keys() - set(seqs):
@@ -62,12 +64,12 @@ class DraftModelProposer(AutoregressiveProposer):
             placed = [seq for seq in seqs if self._allocate(seq)]
         return placed
 
-    def read(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
+    def prefill(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
         state, tokens = self._commit_accepted(seq), seq.tokens
         table = state.table
         end = table.cached + count
         chunk = self._embeddable(tokens[table.cached : end])
-        slot = Slot(chunk, table.cached, table.pages, scored)
+        slot = self.runner.kv.chunk_slot(table, chunk, scored)
         logits = self._vocabulary.in_target_ids(self.runner.run([slot]))
         self.runner.kv.commit(table, tokens, range(count))
         places = range(end - scored + 1, end + 1)
@@ -100,6 +102,8 @@ class DraftModelProposer(AutoregressiveProposer):
                 rows.append(state.row_of[path])
             del rows[len(seq.tokens) - 1 - table.cached :]  # the last token's logits are needed
             self.runner.kv.commit(table, seq.tokens, rows)
+        else:  # a pass may have been interrupted
+            self.runner.kv.trim(state.table, len(seq.tokens))
         state.drop_rows()
         return state
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from forerun.speculation.cost import CostCurve, Load
+from forerun.speculation.cost import BatchShape, CostCurve
 from forerun.speculation.planner import Plan, Prices, plan_by_price
-from forerun.speculation.proposer import MAX_PREFIX, Path, Proposer, SequenceView
+from forerun.speculation.proposer import MAX_CATCH_UP_TOKENS, Path, Proposer, SequenceView
 from forerun.speculation.tree import Node, Tree
 
 _RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
@@ -53,7 +53,7 @@ class DraftPolicy:
         if not ready:
             return plan
         keys = sum(len(tree.seq.tokens) for tree in ready)
-        first_row = Load(1, keys, keys // len(ready))
+        first_row = BatchShape(1, keys, keys // len(ready))
         seconds_by_rows = self._costs.seconds(first_row) + self._costs.extra_seconds(
             first_row, _MAX_ROWS, keys / len(ready)
         )
@@ -97,7 +97,7 @@ class DraftPolicy:
             uncomputed = self.model.uncomputed(tree.seq)
             if uncomputed is None or not tree.max_depth:
                 continue
-            if uncomputed > MAX_PREFIX:
+            if uncomputed > MAX_CATCH_UP_TOKENS:
                 each_step = _worth(
                     self._agreement.rate, _best_rate(tree.root), plan.threshold, pass_price
                 )
@@ -117,16 +117,16 @@ class DraftPolicy:
         ready, budget = {}, self.model.chunk_tokens  # so that no step stalls the batch for long
         for seq in self.model.allocate(list(worthwhile)):
             uncomputed = self.model.uncomputed(seq) or 0
-            if uncomputed > MAX_PREFIX and (count := min(uncomputed - 1, budget)):
+            if uncomputed > MAX_CATCH_UP_TOKENS and (count := min(uncomputed - 1, budget)):
                 self._read(seq, uncomputed, count)
                 uncomputed, budget = uncomputed - count, budget - count
-            if uncomputed <= MAX_PREFIX:
+            if uncomputed <= MAX_CATCH_UP_TOKENS:
                 ready[worthwhile[seq]] = uncomputed
         return ready
 
     def _choose(
         self, ready: dict[Tree, int], plan: Plan, pass_prices: Sequence[float]
-    ) -> tuple[dict[Tree, list[Path]], Load]:
+    ) -> tuple[dict[Tree, list[Path]], BatchShape]:
         """The nodes for the next pass, and the ancestors that they need, if they repay it."""
         name = self.model.name
         gains = [
@@ -162,7 +162,7 @@ class DraftPolicy:
         slots = (
             (len(paths) + ready[tree] - 1, len(tree.seq.tokens)) for tree, paths in wanted.items()
         )
-        return wanted, Load.of(slots)
+        return wanted, BatchShape.of(slots)
 
     def _retry(self, trees: Sequence[Tree], plan: Plan, prices: Prices, target: CostCurve) -> None:
         """Once time is saved up, scores the model on a reply's latest tokens, and times it anew.
@@ -176,7 +176,7 @@ class DraftPolicy:
             return
         for tree in trees:
             seq, uncomputed = tree.seq, self.model.uncomputed(tree.seq) or 0
-            if not self.model.reads_prompts:
+            if not self.model.needs_prefill:
                 return self._trial_guess(tree, size * target.seconds(_reading(seq, 1, 1)))
             if (
                 min(uncomputed - 1, len(seq.tokens) - seq.prompt_length) >= _TRIAL_TOKENS
@@ -211,20 +211,20 @@ class DraftPolicy:
 
     def _read(self, seq: SequenceView, uncomputed: int, count: int, scored: int = 0) -> list[bool]:
         start = self._clock()
-        results = self.model.read(seq, count, scored)
+        results = self.model.prefill(seq, count, scored)
         seconds = self._clock() - start
         self.reading_seconds += seconds
         self._costs.record(_reading(seq, uncomputed, count), seconds)
         return results
 
 
-def _reading(seq: SequenceView, uncomputed: int, count: int) -> Load:
-    return Load.of([(count, len(seq.tokens) - uncomputed)])
+def _reading(seq: SequenceView, uncomputed: int, count: int) -> BatchShape:
+    return BatchShape.of([(count, len(seq.tokens) - uncomputed)])
 
 
 def _pass_price(costs: CostCurve, trees: Sequence[Tree], prices: Prices) -> float:
     """Each tree's share of a pass with one row for each, in tokens."""
-    seconds = costs.seconds(Load.of((1, len(tree.seq.tokens)) for tree in trees))
+    seconds = costs.seconds(BatchShape.of((1, len(tree.seq.tokens)) for tree in trees))
     return seconds * prices.pass_rate / len(trees)
 
 
@@ -246,7 +246,7 @@ def _gain(agreement: float, probability: float, covered: float, threshold: float
 def _worth(agreement: float, covered: float, threshold: float, pass_price: float) -> float:
     """The profit of one step's passes, down a chain from the root."""
     profit, probability = 0.0, 1.0
-    for _ in range(MAX_PREFIX):
+    for _ in range(MAX_CATCH_UP_TOKENS):
         if (level := _gain(agreement, probability, covered, threshold) - pass_price) <= 0:
             break
         profit, probability, covered = profit + level, probability * (1 - covered) * agreement, 0.0

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from forerun.sampling.verify import Draft
-from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView, Setup
+from forerun.speculation.proposer import Guess, Path, Proposer, ProposerContext, SequenceView
 
 
 class _Place(NamedTuple):
@@ -22,7 +22,7 @@ class GrammarProposer(Proposer):
     name = "grammar"
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         return cls() if setup.is_planned else None
 
     def cursor(self, seq: SequenceView) -> _Place | None:
@@ -30,17 +30,17 @@ class GrammarProposer(Proposer):
 
 
 def forced_drafts(
-    seqs: Iterable[SequenceView], spare_rows: int, ceiling: int
+    seqs: Iterable[SequenceView], draft_budget: int, ceiling: int
 ) -> dict[SequenceView, Draft]:
     """For a step that has no other drafts. These always pay: each row saves a step's row."""
     drafts = {}
     for seq in seqs:
         if seq.grammar:
-            most = min(spare_rows, ceiling, seq.length_limit - len(seq.tokens) - 1)
+            most = min(draft_budget, ceiling, seq.length_limit - len(seq.tokens) - 1)
             chain = _forced(seq, ())[:most]
             names = ["", *[GrammarProposer.name] * len(chain)]
             drafts[seq] = Draft([seq.tokens[-1], *chain], range(-1, len(chain)), names)
-            spare_rows -= len(chain)
+            draft_budget -= len(chain)
     return drafts
 
 

@@ -13,13 +13,15 @@ from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.runner import Runner
 from forerun.pages import PAGE_TOKENS, PageTable, pages_for
 from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState, DraftVocabulary
-from forerun.speculation.proposer import Path, SequenceView, Setup
+from forerun.speculation.proposer import Path, ProposerContext, SequenceView
 
-_MAX_KEPT = 4096
-_AT_ONCE = 128
+_MAX_CACHED_EMBEDDINGS = 4096
+_LOOKUP_BATCH = 128
 
 
 class NgramFeatures:
+    """Makes a trained head's hints for the rows of a draft."""
+
     def __init__(self, head: Head, centre: Floats, backend: Backend) -> None:
         self._centre, self._epsilon, self._backend = centre, head.target.epsilon, backend
         self._lookup = backend.record(lambda ops: ops.embed(head.output))
@@ -42,11 +44,11 @@ class NgramFeatures:
 
     def _directions_of(self, ids: list[int]) -> Floats:
         known = self._directions
-        if len(known) > _MAX_KEPT:
+        if len(known) > _MAX_CACHED_EMBEDDINGS:
             known.clear()
         missing = [it for it in ids if it not in known]
-        for first in range(0, len(missing), _AT_ONCE):
-            some = missing[first : first + _AT_ONCE]
+        for first in range(0, len(missing), _LOOKUP_BATCH):
+            some = missing[first : first + _LOOKUP_BATCH]
             table = SlotTable.of([Slot(some, 0, range(pages_for(len(some))), 0)])
             rows = self._lookup(self._backend.preprocess(table)).numpy() - self._centre
             rows /= np.sqrt(np.square(rows).mean(1, keepdims=True) + self._epsilon)
@@ -79,7 +81,7 @@ class HeadProposer(AutoregressiveProposer):
         self.relative_size = passed / target.active_bytes
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         target = setup.target
         return cls(target.head, target, setup.options.adaptive) if target.head else None
 

@@ -2,7 +2,7 @@
 
 from forerun.config import EngineConfig, SpeculativeConfig
 from forerun.errors import ModelError
-from forerun.models.checkpoint import HEAD_COUNTS, Checkpoint
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
 from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
@@ -17,7 +17,7 @@ from forerun.speculation.forced import GrammarProposer
 from forerun.speculation.head import HeadProposer
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.prediction import PredictionProposer
-from forerun.speculation.proposer import Proposer, Setup
+from forerun.speculation.proposer import Proposer, ProposerContext
 from forerun.speculation.recycle import RecycleProposer
 from forerun.speculation.speculator import Speculator
 from forerun.speculation.suffix import SuffixProposer
@@ -33,14 +33,14 @@ PROPOSERS: list[type[Proposer]] = [
     DraftModelProposer,
 ]
 
-Found = Head | tuple[Checkpoint, Model] | None
+DraftSource = Head | tuple[Checkpoint, Model] | None
 
 _FIRST_LAYER = "model.layers.0.input_layernorm.weight"
 
 
 def find_drafter(
     config: SpeculativeConfig, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
-) -> Found:
+) -> DraftSource:
     """The head or the draft model that the options call for, checked against the target."""
     if not config.model:
         if not (head := _own_head(config.method, checkpoint, target)):
@@ -68,9 +68,9 @@ def find_drafter(
 
 
 def load_speculator(
-    found: Found, target: Runner, config: EngineConfig, on_load: Progress | None
+    found: DraftSource, target: Runner, config: EngineConfig, on_load: Progress | None
 ) -> Speculator:
-    setup = Setup(config, target, found if isinstance(found, tuple) else None, on_load)
+    setup = ProposerContext(config, target, found if isinstance(found, tuple) else None, on_load)
     drafters = [drafter for kind in PROPOSERS if (drafter := kind.load(setup))]
     experts = target.model.experts
     share = target.expert_bytes / target.active_bytes
@@ -81,7 +81,7 @@ def load_speculator(
 def _own_head(method: str | None, checkpoint: Checkpoint, target: Model) -> Head | None:
     if method == "mtp":
         return _mtp_head(checkpoint, target)
-    if method or not (_declares_head(checkpoint) and target.mtp):
+    if method or not (target.mtp and (checkpoint.declared_head_layers or target.mtp_is_implied)):
         return None
     return MtpHead(checkpoint, target, target.mtp, optional=True)
 
@@ -90,20 +90,16 @@ def _mtp_head(checkpoint: Checkpoint, target: Model) -> Head:
     if target.mtp is None:
         raise ModelError(
             f"{checkpoint.name}: 'mtp' needs a model of a family that has such heads, "
-            "as ERNIE 4.5 MoE and GLM-4.5 do"
+            "as ERNIE 4.5 MoE, GLM-4.5 and Qwen3.5 do"
         )
     return MtpHead(checkpoint, target, target.mtp)
-
-
-def _declares_head(checkpoint: Checkpoint) -> bool:
-    return any(checkpoint.config.get(key) for key in HEAD_COUNTS)
 
 
 def _recognize(other: Checkpoint, target: Model) -> str:
     if is_eagle3(other):
         return "eagle3"
     other.only("speculators_model_type", "eagle3")
-    # A head's folder has its target's config, or one like it, and lacks the target's layers.
-    fits = target.mtp and other.config.get("hidden_size") == target.hidden
-    is_head = (fits or _declares_head(other)) and _FIRST_LAYER not in other
+    # A head's folder has the head's tensors, or declares them, and lacks the target's layers.
+    fits = target.mtp and f"{target.mtp.projection}.weight" in other
+    is_head = (fits or other.declared_head_layers) and _FIRST_LAYER not in other
     return "mtp" if is_head else "draft_model"

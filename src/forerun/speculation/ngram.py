@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 from forerun.speculation.index import NgramIndex
 from forerun.speculation.matches import match_length
-from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView, Setup
+from forerun.speculation.proposer import Guess, Path, Proposer, ProposerContext, SequenceView
 
 _DEFAULT_SIZES = (1, 4)
 _LONGEST_COUNTED = 32  # a longer match says no more
@@ -90,7 +90,7 @@ class NgramProposer(Proposer):
         self._lookups: dict[SequenceView, _Lookup] = {}
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         options = setup.options
         extends = options.mtp_strategy == "with_ngram"
         if not (setup.asks_for(cls.name) or extends):

@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from forerun.speculation.cost import Array
-from forerun.speculation.proposer import MAX_PREFIX, Proposer
+from forerun.speculation.proposer import MAX_CATCH_UP_TOKENS, Proposer
 from forerun.speculation.tree import Node, Tree
 
 _MIN_PROBABILITY = 0.01
@@ -122,6 +122,6 @@ def _first(tree: Tree, tip: Node, leader: Proposer | None) -> Node | None:
 def _caught_up(model: Proposer, trees: Sequence[Tree]) -> list[Tree]:
     placed = model.allocate([tree.seq for tree in trees if model.uncomputed(tree.seq)])
     for seq in placed:
-        while (uncomputed := model.uncomputed(seq) or 0) > MAX_PREFIX:
-            model.read(seq, min(uncomputed - 1, model.chunk_tokens))
+        while (uncomputed := model.uncomputed(seq) or 0) > MAX_CATCH_UP_TOKENS:
+            model.prefill(seq, min(uncomputed - 1, model.chunk_tokens))
     return [tree for tree in trees if tree.seq in placed]

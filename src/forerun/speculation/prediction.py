@@ -6,7 +6,7 @@ from typing import Self
 
 from forerun.speculation.index import NgramTable
 from forerun.speculation.matches import Match, Matches, match_length
-from forerun.speculation.proposer import Proposer, SequenceView, Setup
+from forerun.speculation.proposer import Proposer, ProposerContext, SequenceView
 
 _SIZES = (1, 2, 4)  # of the n-grams that are indexed
 _AHEAD, _BEHIND = 4, 2  # occurrences of each that are tried, from where the place was lost
@@ -75,7 +75,7 @@ class PredictionProposer(Proposer):
         self._alignments: dict[SequenceView, _Alignment] = {}
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         return cls() if setup.is_planned else None
 
     def cursor(self, seq: SequenceView) -> Matches | None:

@@ -17,7 +17,7 @@ from forerun.sampling.sampler import Sampler
 from forerun.sampling.verify import Draft
 from forerun.speculation.index import NgramIndex, NgramTable
 
-MAX_PREFIX = 16  # uncomputed tokens that may ride along with a draft's first pass
+MAX_CATCH_UP_TOKENS = 16  # uncomputed tokens that may ride along with a draft's first pass
 
 # A token, and the drafter's own estimate of the probability that it comes next.
 Guess = tuple[int, float]
@@ -58,7 +58,7 @@ class Cursor(Protocol):
         """The view one token on, whoever guessed that token."""
 
 
-class Checked(NamedTuple):
+class VerifiedDraft(NamedTuple):
     """A draft that a pass has verified. The reply has not yet taken the tokens drawn."""
 
     seq: SequenceView
@@ -67,7 +67,7 @@ class Checked(NamedTuple):
     drawn: Sequence[int]
 
 
-class Setup(NamedTuple):
+class ProposerContext(NamedTuple):
     """What a drafter is loaded from."""
 
     config: EngineConfig
@@ -81,7 +81,7 @@ class Setup(NamedTuple):
 
     @property
     def is_planned(self) -> bool:
-        """The planner shapes the drafts, and may add what a request itself foretells."""
+        """The planner shapes the drafts, and may use predictions and forced tokens."""
         return self.options.method != "naive" and self.options.adaptive
 
     def asks_for(self, name: str) -> bool:
@@ -101,11 +101,11 @@ class Proposer:
     ngram_sizes: Sequence[int] = ()  # that it looks up in `SequenceView.ngrams`
     runner: PassRunner | None = None  # if it runs passes, as one drafter of an engine may
     relative_size = 0.0  # its cost: the size of its pass over the target's
-    reads_prompts = False  # has a cache of its own to fill, and so may fall behind
+    needs_prefill = False  # has a cache of its own to fill, and so may fall behind
     chunk_tokens = 1  # the most that it reads in one step
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         """None if the options do not call for it."""
         return cls() if setup.asks_for(cls.name) else None
 
@@ -121,7 +121,7 @@ class Proposer:
         """Comes before a step's passes. Gives the sequences that it has room for."""
         return list(seqs)
 
-    def read(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
+    def prefill(self, seq: SequenceView, count: int, scored: int = 0) -> list[bool]:
         """Reads `count` uncomputed tokens, short of the last. For the final `scored` of them,
         tells whether it would have guessed the token that came next."""
         return []
@@ -136,7 +136,7 @@ class Proposer:
     def end_proposal(self) -> None:
         """Comes before the target's pass, however the drafting ended."""
 
-    def learn(self, checked: Checked, logits: Logits) -> None:
+    def learn(self, checked: VerifiedDraft, logits: Logits) -> None:
         """Sees what the target made of a draft."""
 
     def forget(self, seq: SequenceView) -> None:

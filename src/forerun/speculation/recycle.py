@@ -7,7 +7,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from forerun.backends.contract import GREEDY, Draw, Logits
-from forerun.speculation.proposer import Checked, Guess, Proposer, SequenceView
+from forerun.speculation.proposer import Guess, Proposer, SequenceView, VerifiedDraft
 
 _GUESSES = 4
 _MIN_PROBABILITY = 0.03
@@ -43,7 +43,7 @@ class RecycleProposer(Proposer):
     def cursor(self, seq: SequenceView) -> _Context:
         return _Context(self._table, seq.params.cache_salt, seq.tokens[-2], seq.tokens[-1])
 
-    def learn(self, checked: Checked, logits: Logits) -> None:
+    def learn(self, checked: VerifiedDraft, logits: Logits) -> None:
         seq, draft, first_row, _ = checked
         rows = range(len(draft.tokens))
         draws = [Draw(first_row + row, None, GREEDY, 0, 0) for row in rows]

@@ -12,11 +12,11 @@ from forerun.errors import type_and_message
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
 from forerun.speculation.auto_disable import AutoDisable
-from forerun.speculation.cost import ActiveExperts, CostCurve, Load
+from forerun.speculation.cost import ActiveExperts, BatchShape, CostCurve
 from forerun.speculation.draft_policy import DraftPolicy
 from forerun.speculation.forced import forced_drafts
 from forerun.speculation.planner import Prices, plan_by_price, plan_chains
-from forerun.speculation.proposer import Checked, Proposer, ProposerError, SequenceView
+from forerun.speculation.proposer import Proposer, ProposerError, SequenceView, VerifiedDraft
 from forerun.speculation.tree import Node, Tree
 
 _DEFAULT_CEILING = 31
@@ -38,7 +38,7 @@ class TargetSequence(Protocol):
 
 
 class Verified(NamedTuple):
-    """As `Checked`, with the sequence itself."""
+    """As `VerifiedDraft`, with the sequence itself."""
 
     target: TargetSequence
     draft: Draft
@@ -72,23 +72,23 @@ class Speculator:
         self._acceptance: dict[bool, Acceptance] = defaultdict(Acceptance)
         self._views: dict[TargetSequence, SequenceView] = {}
         self._trees: dict[TargetSequence, Tree] = {}
-        self._plain_load = Load(0, 0, 0)
+        self._plain_load = BatchShape(0, 0, 0)
         self._proposing_seconds = 0.0
 
     def propose(
-        self, targets: Sequence[TargetSequence], load: Load, spare_rows: int
+        self, targets: Sequence[TargetSequence], load: BatchShape, draft_budget: int
     ) -> dict[TargetSequence, Draft]:
         """Drafts for the decoding sequences of a step that carries `load` without them."""
         self._trees, self._plain_load, self._proposing_seconds = {}, load, 0.0
         if self._policy:
             self._policy.reading_seconds = 0.0
-        if not (self.drafters and spare_rows):
+        if not (self.drafters and draft_budget):
             return {}
         drafters = self.drafters
         try:
-            drafts = self._propose(targets, load, spare_rows)
+            drafts = self._propose(targets, load, draft_budget)
         except Exception as error:
-            self._blame(error)
+            self._switch_off_culprit(error)
             return {}
         finally:
             self._tell(drafters, lambda drafter: drafter.end_proposal())
@@ -98,7 +98,7 @@ class Speculator:
         }
 
     def observe(
-        self, verified: Sequence[Verified], logits: Logits, load: Load, seconds: float
+        self, verified: Sequence[Verified], logits: Logits, load: BatchShape, seconds: float
     ) -> None:
         """Hears what came of each decode, and what the whole step carried and took."""
         if not self.drafters:
@@ -109,7 +109,7 @@ class Speculator:
         try:
             self._observe(verified, logits, load, seconds)
         except Exception as error:
-            self._blame(error)
+            self._switch_off_culprit(error)
 
     def forget(self, target: TargetSequence) -> None:
         self._trees.pop(target, None)
@@ -140,8 +140,8 @@ class Speculator:
         if self.model and self.model.name == name:
             self.model = self._policy = None
 
-    def _blame(self, error: Exception) -> None:
-        """A lookup is named by its error. Any other is the model's, or else the planner's own."""
+    def _switch_off_culprit(self, error: Exception) -> None:
+        """A `ProposerError` names its drafter. Any other is the model's, or the planner's."""
         if isinstance(error, ProposerError):
             self._switch_off(str(error), error.__cause__ or error)
         elif self.model:
@@ -151,18 +151,18 @@ class Speculator:
                 self._switch_off(drafter.name, error)
 
     def _propose(
-        self, targets: Sequence[TargetSequence], load: Load, spare_rows: int
+        self, targets: Sequence[TargetSequence], load: BatchShape, draft_budget: int
     ) -> dict[TargetSequence, Draft]:
         willing = {target: self.view_of(target) for target in targets if target.takes_drafts}
         if not willing:
             return {}
         if not self._auto_disable.is_enabled:
-            forced = forced_drafts(willing.values(), spare_rows, self._ceiling)
+            forced = forced_drafts(willing.values(), draft_budget, self._ceiling)
             return {target: forced[seq] for target, seq in willing.items() if seq in forced}
         start = self.clock()
         self._trees = {target: self._new_tree(seq) for target, seq in willing.items()}
         trees = list(self._trees.values())
-        max_rows = min(spare_rows, self._ceiling * len(trees))
+        max_rows = min(draft_budget, self._ceiling * len(trees))
         if self.config.adaptive:
             chosen = self._plan(trees, targets, load, max_rows)
         else:
@@ -176,12 +176,12 @@ class Speculator:
         return drafts
 
     def _observe(
-        self, verified: Sequence[Verified], logits: Logits, load: Load, seconds: float
+        self, verified: Sequence[Verified], logits: Logits, load: BatchShape, seconds: float
     ) -> None:
         start = self.clock()
         for target, draft, first_row, drawn in verified:
             if tree := self._trees.get(target):
-                self._learn(tree, Checked(tree.seq, draft, first_row, drawn), logits)
+                self._learn(tree, VerifiedDraft(tree.seq, draft, first_row, drawn), logits)
         if not self.config.adaptive:
             return
         self._costs.record(load, seconds - self._proposing_seconds, logits.experts_read)
@@ -210,7 +210,7 @@ class Speculator:
         return Tree(seq, cursors, acceptance, self._ceiling)
 
     def _plan(
-        self, trees: Sequence[Tree], seqs: Sequence[TargetSequence], load: Load, max_rows: int
+        self, trees: Sequence[Tree], seqs: Sequence[TargetSequence], load: BatchShape, max_rows: int
     ) -> dict[Tree, list[Node]]:
         plain = _decodes(seqs)
         # Steps that all carry drafts cannot tell the drafts' cost from the rest.
@@ -228,7 +228,7 @@ class Speculator:
             plan = self._policy.improve(trees, plan, prices, self._costs)
         return plan.nodes
 
-    def _token_seconds(self, plain: Load) -> float:
+    def _token_seconds(self, plain: BatchShape) -> float:
         """The time that one kept draft saves.
 
         A batch runs until its slowest reply ends. So a kept draft surely saves its own row, but its
@@ -237,10 +237,10 @@ class Speculator:
         whole, count = self._costs.seconds(plain), plain.rows
         if count == 1:
             return whole
-        fewer = Load(count - 1, *(total * (count - 1) // count for total in plain[1:]))
+        fewer = BatchShape(count - 1, *(total * (count - 1) // count for total in plain[1:]))
         return min(whole / count, (whole / count + whole - self._costs.seconds(fewer)) / 2)
 
-    def _learn(self, tree: Tree, checked: Checked, logits: Logits) -> None:
+    def _learn(self, tree: Tree, checked: VerifiedDraft, logits: Logits) -> None:
         for drafter in self.drafters:
             try:
                 drafter.learn(checked, logits)
@@ -252,6 +252,6 @@ class Speculator:
                 self._policy.learn(tree, checked.drawn)
 
 
-def _decodes(seqs: Sequence[TargetSequence]) -> Load:
+def _decodes(seqs: Sequence[TargetSequence]) -> BatchShape:
     """Without the prompts that share the step, which take their time either way."""
-    return Load.of((1, len(seq.tokens)) for seq in seqs)
+    return BatchShape.of((1, len(seq.tokens)) for seq in seqs)

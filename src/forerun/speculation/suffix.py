@@ -16,7 +16,7 @@ import numpy as np
 from forerun.config import SpeculativeConfig
 from forerun.speculation.index import fingerprint, fingerprints
 from forerun.speculation.matches import Match, Matches, match_length
-from forerun.speculation.proposer import Guess, Proposer, SequenceView, Setup
+from forerun.speculation.proposer import Guess, Proposer, ProposerContext, SequenceView
 
 _SIZES = (6, 3, 2, 1)  # of the n-grams that are indexed, in the order in which they are tried
 _MAX_MATCHES = 12
@@ -133,7 +133,7 @@ class SuffixProposer(Proposer):
         self._memory = _Memory(max_replies) if max_replies else None
 
     @classmethod
-    def load(cls, setup: Setup) -> Self | None:
+    def load(cls, setup: ProposerContext) -> Self | None:
         return cls(setup.options) if setup.asks_for(cls.name) else None
 
     def cursor(self, seq: SequenceView) -> Matches | _Floored | None:

@@ -27,7 +27,7 @@ class RecordingRunner(Runner):
 
     states: dict[str | None, NDArray[np.float16]]
 
-    def score_with(self, output: Matrix) -> None:
+    def set_lm_head(self, output: Matrix) -> None:
         self.states = {}
         self.kv.state_groups.append(self)
         self.width = self.model.hidden

@@ -21,7 +21,7 @@ class Target:
 
     def head_config(self) -> dict[str, Any]:
         """One narrow Llama layer, whatever the model's family."""
-        model, shape = self.model, self.model.layers[-1].attention
+        model, shape = self.model, self.model.attention
         kv_heads = max(1, round(model.hidden / (4 * shape.head_dim)))
         return {
             "architectures": [ARCHITECTURE],

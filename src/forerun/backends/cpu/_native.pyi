@@ -9,6 +9,8 @@ _Int32s: TypeAlias = NDArray[np.int32]
 _Floats: TypeAlias = NDArray[np.float32]
 
 PAGE_TOKENS: int
+MAX_DRAFT_ROWS: int
+MAX_TAPS: int
 
 class Batch:
     tree_depth: int
@@ -21,6 +23,7 @@ class Batch:
     output_rows: _Int32s
     ancestors: _Int32s
     cache_entries: _Int32s
+    def set_recurrence(self, steps: _Int32s, starts: _Int32s) -> None: ...
     def add_sliding(self, sliding: Batch) -> None: ...
 
 def preprocess(
@@ -77,6 +80,12 @@ def expand_q6_k(kernels: Kernels, blocks: NDArray[np.uint8], weights: _Floats) -
 class States:
     def __init__(self, rows: int, width: int) -> None: ...
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None: ...
+
+class RecurrentCache:
+    def __init__(
+        self, cpu: Cpu, shape: tuple[int, ...], layers: int, states: int, log_rows: int
+    ) -> None: ...
+    def replay(self, steps: _Int32s, /) -> None: ...
 
 class KvCache:
     def __init__(

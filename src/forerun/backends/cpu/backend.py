@@ -8,7 +8,17 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.contract import CacheShape, Draw, Floats, Format, Links, Matrix, Ops, Tensor
+from forerun.backends.contract import (
+    CacheShape,
+    Draw,
+    Floats,
+    Format,
+    Links,
+    Matrix,
+    Ops,
+    RecurrentShape,
+    Tensor,
+)
 from forerun.backends.cpu import _native, limits
 from forerun.batch import Batch, SlotTable
 from forerun.errors import OptionError
@@ -158,10 +168,17 @@ class CpuBackend:
             self._cpu, _native.Format[format], shape.layers, shape.heads, shape.head_dim, pages
         )
 
+    def recurrent_cache(
+        self, shape: RecurrentShape, layers: int, states: int, log_rows: int
+    ) -> _native.RecurrentCache:
+        return _native.RecurrentCache(self._cpu, shape, layers, states, log_rows)
+
     def preprocess(self, table: SlotTable) -> _native.Batch:
         batch = pack(table)
         for sliding in table.sliding:
             batch.add_sliding(pack(sliding))
+        if table.recurrence:
+            batch.set_recurrence(*table.recurrence)
         return batch
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CpuPass:

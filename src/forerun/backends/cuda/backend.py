@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 import torch
 
-from forerun.backends.contract import Ops, Tensor
+from forerun.backends.contract import Ops, RecurrentShape, Tensor
+from forerun.backends.cuda import recurrent
 from forerun.backends.cuda.gpu import Gpu, open_gpu
 from forerun.backends.cuda.packing import CudaBatch, Packed, pack
 from forerun.backends.cuda.passes import BOUNDS, CudaPass
 from forerun.backends.cuda.tilings import Tilings
 from forerun.backends.torch.matrix import OWN_TYPES
 from forerun.backends.torch.memory import DeviceMemory
+from forerun.backends.torch.storage import upload
 from forerun.batch import SlotTable
 
 _TABLE_WORDS = 1 << 20  # to start with: 64 slots of half a million tokens
@@ -27,6 +29,13 @@ class CudaBackend(DeviceMemory):
         self.tilings = Tilings(gpu)
         self._packed = Packed.with_room(_TABLE_WORDS, BOUNDS[-1], gpu.device)
         self._sliding: list[Packed] = []
+        self._steps = torch.zeros(_TABLE_WORDS, dtype=torch.int32, device=gpu.device)
+
+    def recurrent_cache(
+        self, shape: RecurrentShape, layers: int, states: int, log_rows: int
+    ) -> recurrent.CudaRecurrentCache:
+        with self.gpu.current():
+            return recurrent.CudaRecurrentCache(self.gpu, shape, layers, states, log_rows)
 
     def preprocess(self, table: SlotTable) -> CudaBatch:
         with self.gpu.current():
@@ -34,8 +43,13 @@ class CudaBackend(DeviceMemory):
             self._make_room_for(len(table.sliding))
             for index, own in enumerate(table.sliding):
                 self._sliding[index] = pack(own, self._sliding[index])
+            if table.recurrence:
+                words = upload(recurrent.flatten(table.recurrence), self.gpu.device)
+                if len(words) > len(self._steps):
+                    self._steps = words.new_empty(2 * len(words))
+                self._steps[: len(words)] = words
         tokens, outputs = int(table.fed.sum()), int(table.outputs.sum())
-        return CudaBatch(self._packed, tuple(self._sliding), tokens, outputs)
+        return CudaBatch(self._packed, tuple(self._sliding), self._steps, tokens, outputs)
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CudaPass:
         tape = self._tape(forward)
@@ -43,6 +57,7 @@ class CudaBackend(DeviceMemory):
         self._make_room_for(max(windows, default=-1) + 1)
         recorded = CudaPass(self.gpu, self.tilings, tape)
         if self.gpu.is_real and any(step.name == "embed" for step in tape.steps):  # a whole model
+            self._steps[0] = 0  # no slots
             recorded.warm_up(self.preprocess(SlotTable.of([])))
         return recorded
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.backends.contract import Routing
+from forerun.backends.contract import Activation, Routing
 from forerun.backends.cuda import attention, experts, matmul, rowwise
 from forerun.backends.cuda.attention import Jobs
 from forerun.backends.cuda.buffers import Buffers, Rows, Value
 from forerun.backends.cuda.gpu import Gpu, Launch
 from forerun.backends.cuda.packing import Packed
+from forerun.backends.cuda.recurrent import CudaRecurrentCache
 from forerun.backends.cuda.rowwise import Rotated
 from forerun.backends.cuda.tilings import Tilings
 from forerun.backends.torch.matrix import DeviceMatrix
@@ -25,11 +26,10 @@ class Workspace(NamedTuple):
 
     gpu: Gpu
     tilings: Tilings
-    compute_dtype: (
-        torch.dtype
-    )  # of what a product reads. The residual stream and logits stay in float32
+    compute_dtype: torch.dtype  # of a matmul's input. The residual and logits stay in float32
     packed: Packed
     sliding: tuple[Packed, ...]
+    steps: Tensor
     buffers: Buffers
     given: Tensor  # the caller's rows
     links: Tensor  # the recalled rows, and the remembered
@@ -181,6 +181,45 @@ class Planner:
         x = self.plain(x)
         out = self._new(x.rows, x.width // 2, self._space.compute_dtype)
         self.launches.append(rowwise.geglu(x.data, out))
+        return out
+
+    def gate(self, x: Operand, gates: Operand, activation: Activation) -> Value:
+        x, gates = self.plain(x), self.plain(gates)
+        out = self._new(x.rows, x.width)
+        self.launches.append(rowwise.gate(x.data, gates.data, activation, out))
+        return out
+
+    def short_conv(
+        self,
+        x: Operand,
+        cache: CudaRecurrentCache,
+        layer: int,
+        weights: Tensor,
+        activation: Activation,
+    ) -> Value:
+        x, layers = self.plain(x), range(layer, layer + 1)
+        out, silu = self._new(x.rows, x.width), activation == "silu"
+        self.launches.append(
+            cache.conv_launch(
+                self._space.steps, x.rows.bound, layers, x.data, weights, out.data, silu
+            )
+        )
+        return out
+
+    def gated_delta(
+        self,
+        qkv: Value,
+        gates: Value,
+        cache: CudaRecurrentCache,
+        layer: int,
+        rates: Tensor,
+        biases: Tensor,
+    ) -> Value:
+        out = self._new(qkv.rows, cache.shape.value_heads * cache.shape.value_dim)
+        place = self._space.steps, qkv.rows.bound, range(layer, layer + 1)
+        self.launches.append(
+            cache.delta_launch(*place, qkv.data, gates.data, rates, biases, out.data)
+        )
         return out
 
     def output_rows(self, x: Operand) -> Value:

@@ -46,6 +46,7 @@ class Packed(NamedTuple):
 class CudaBatch(NamedTuple):
     packed: Packed
     sliding: tuple[Packed, ...]  # of which those that the table has are written
+    steps: torch.Tensor  # of recurrent layers, as `recurrent.flatten` gives them
     tokens: int
     outputs: int
 

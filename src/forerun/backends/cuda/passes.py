@@ -84,6 +84,7 @@ class CudaPass:
         if (
             old
             and old.packed is batch.packed
+            and old.steps is batch.steps
             and all(map(operator.is_, old.sliding, batch.sliding))
         ):
             return old
@@ -99,6 +100,7 @@ class CudaPass:
             self._compute_dtype(),
             batch.packed,
             batch.sliding,
+            batch.steps,
             Buffers(device),
             torch.empty(capacity.tokens, width, device=device),
             torch.zeros(2, capacity.tokens, dtype=torch.int32, device=device),

@@ -68,6 +68,12 @@ def geglu(x: torch.Tensor, out: Value) -> Launch:
     return launch(_geglu, grid, x, out.data, out.rows.live, WIDTH=out.width)
 
 
+def gate(x: torch.Tensor, gates: torch.Tensor, activation: str, out: Value) -> Launch:
+    grid = out.rows.bound, triton.cdiv(out.width, _SPAN.value)
+    sizes = {"WIDTH": out.width, "GATES": gates.shape[1]}
+    return launch(_gate, grid, x, gates, out.data, out.rows.live, ACTIVATION=activation, **sizes)
+
+
 def rotations(
     positions: torch.Tensor, frequencies: torch.Tensor, scale: float, out: Value
 ) -> Launch:
@@ -169,6 +175,25 @@ def _scale_and_add(
     if added is not None:
         values += tl.load(added + places, inside, 0).to(tl.float32)
     tl.store(out + places, values, inside)
+
+
+@triton.jit
+def _gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    inside = (columns < WIDTH) & (row < tl.load(live))
+    factor = tl.load(gates + row * GATES + columns % GATES, inside, 0).to(tl.float32)
+    if ACTIVATION != "none":
+        factor = (factor if ACTIVATION == "silu" else 1) / (1 + tl.exp(-factor))
+    values = tl.load(x + row * WIDTH + columns, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values * factor, inside)
 
 
 @triton.jit

@@ -33,6 +33,7 @@ class TorchBatch:
         self.entries = upload(self.packed.cache_entries.astype(np.int64), device)
         self.tiles = _plan_tiles(table, self.packed, device)
         self.sliding = [TorchBatch(it, device) for it in table.sliding]
+        self.steps: list[list[int]] = table.recurrence.steps.tolist() if table.recurrence else []
 
     def __getattr__(self, field: str) -> Any:
         return getattr(self.packed, field)

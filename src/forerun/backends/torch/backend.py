@@ -7,7 +7,7 @@ from statistics import fmean
 
 import torch
 
-from forerun.backends.contract import Floats, Links, Ops, Pass, Tensor
+from forerun.backends.contract import Floats, Links, Ops, Pass, RecurrentShape, Tensor
 from forerun.backends.cpu.backend import CpuLogits, choose_kernels
 from forerun.backends.tape import Tape
 from forerun.backends.torch import devices
@@ -16,6 +16,7 @@ from forerun.backends.torch.batch_invariance import batch_variant_operations
 from forerun.backends.torch.matrix import OWN_TYPES
 from forerun.backends.torch.memory import DeviceMemory
 from forerun.backends.torch.ops import TorchOps
+from forerun.backends.torch.recurrent import DeviceRecurrentCache
 from forerun.batch import Batch, SlotTable
 
 
@@ -32,6 +33,12 @@ class TorchBackend(DeviceMemory):
         self._unsteady: set[str] = set()
         if threads:
             torch.set_num_threads(threads)
+
+    def recurrent_cache(
+        self, shape: RecurrentShape, layers: int, states: int, log_rows: int
+    ) -> DeviceRecurrentCache:
+        with devices.memory_errors(self.device):
+            return DeviceRecurrentCache(self.device, shape, layers, states, log_rows)
 
     def preprocess(self, table: SlotTable) -> TorchBatch:
         return TorchBatch(table, self.device)

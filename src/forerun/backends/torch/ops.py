@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.backends.contract import Floats, Links, Routing
+from forerun.backends.contract import Activation, Floats, Links, Routing
 from forerun.backends.torch.attention import TorchBatch, attend
 from forerun.backends.torch.matrix import DeviceMatrix
+from forerun.backends.torch.recurrent import DeviceRecurrentCache
 from forerun.backends.torch.storage import DeviceCache, DeviceStates, upload
 from forerun.backends.torch.tiles import by_tiles, multiply, normalize
 
@@ -104,6 +105,30 @@ class TorchOps:
         gate, up = x.chunk(2, 1)
         return gate / (1 + (-1.59576912 * (gate + 0.044715 * gate * gate * gate)).exp()) * up
 
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return x * _activate(gates, activation)
+
+    def short_conv(
+        self,
+        x: Tensor,
+        cache: DeviceRecurrentCache,
+        layer: int,
+        weights: Tensor,
+        activation: Activation,
+    ) -> Tensor:
+        return _activate(cache.convolve(self._batch.steps, layer, x, weights), activation)
+
+    def gated_delta(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        cache: DeviceRecurrentCache,
+        layer: int,
+        rates: Tensor,
+        biases: Tensor,
+    ) -> Tensor:
+        return cache.delta_rule(self._batch.steps, layer, qkv, gates, rates, biases)
+
     def store(self, kv: Tensor, cache: DeviceCache, layer: int) -> None:
         _store(self._batch, kv, cache.entries[layer])
 
@@ -120,6 +145,12 @@ class TorchOps:
 
     def _index(self, array: np.ndarray) -> Tensor:
         return upload(array.astype(np.int64), self._device)
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation == "none":
+        return x
+    return (x if activation == "silu" else 1) / (1 + (-x).exp())
 
 
 def _store(batch: TorchBatch, kv: Tensor, layer: Tensor) -> None:

@@ -23,15 +23,15 @@ _DEFAULTS = {
 }
 
 
-class GemmaLayer(Layer):
+class GemmaLayer(Layer[AttentionShape]):
     def declare(self, weights: Weights, name: str) -> None:
-        hidden, width = self.attention.hidden, self.feed_forward.width
+        hidden, width = self.mixer.hidden, self.feed_forward.width
 
         def norm(part: str) -> Floats:
-            return weights.vector(f"{name}.{part}.weight", hidden) + self.attention.norm_offset
+            return weights.vector(f"{name}.{part}.weight", hidden) + self.mixer.norm_offset
 
         self._pre_attention = norm("input_layernorm")
-        self._self_attn = AttentionLayer(self.attention, weights, f"{name}.self_attn.")
+        self._self_attn = AttentionLayer(self.mixer, weights, f"{name}.self_attn.")
         self._post_attention = norm("post_attention_layernorm")
         self._pre_mlp = norm("pre_feedforward_layernorm")
         gate_up = {f"{name}.mlp.gate_proj": width, f"{name}.mlp.up_proj": width}
@@ -40,20 +40,20 @@ class GemmaLayer(Layer):
         self._post_mlp = norm("post_feedforward_layernorm")
 
     def mix(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
-        normed = ops.rms_norm(x, self._pre_attention, self.attention.epsilon)
+        normed = ops.rms_norm(x, self._pre_attention, self.mixer.epsilon)
         return self._self_attn.attend(ops, normed, rotations, cache)
 
     def finish(self, ops: Ops, mixed: Tensor, residual: Tensor) -> Tensor:
         ops = cast(OptionalOps, ops)
         attended = self._self_attn.out(ops, mixed)
         x = ops.add(residual, self._post_norm(ops, attended, self._post_attention))
-        normed = ops.rms_norm(x, self._pre_mlp, self.attention.epsilon)
+        normed = ops.rms_norm(x, self._pre_mlp, self.mixer.epsilon)
         mlp = self._down(ops, ops.geglu(self._gate_up(ops, normed)))
         return ops.add(x, self._post_norm(ops, mlp, self._post_mlp))
 
     def _post_norm(self, ops: Ops, x: Tensor, gains: Floats) -> Tensor:
-        """Its result overflows float16. A norm of one head stays in float32 on every backend."""
-        return ops.norm_heads(x, gains[None], self.attention.epsilon)
+        """Its result overflows float16, and `norm_heads` stays in float32 on every backend."""
+        return ops.norm_heads(x, gains[None], self.mixer.epsilon)
 
 
 class Gemma3(Model):
@@ -72,6 +72,7 @@ class Gemma3(Model):
         usual = [SLIDING if (index + 1) % period else FULL for index in range(self.depth)]
         kinds = settings.layer_types(usual, SLIDING, FULL)
         attention = {kind: self._attention(settings, kind) for kind in dict.fromkeys(kinds)}
+        self.attention = attention[kinds[-1]]
         mlp = Mlp(settings.integer("intermediate_size"))
         return [GemmaLayer(attention[kind], mlp) for kind in kinds]
 

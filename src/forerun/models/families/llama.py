@@ -6,28 +6,48 @@ from forerun.backends.contract import Cache, CacheShape, Ops, Tensor
 from forerun.models.attention import Attention, AttentionLayer, AttentionShape, read_window
 from forerun.models.cache_layout import KvSpec, LayerCache
 from forerun.models.feed_forward import FeedForward, Mlp
-from forerun.models.model import Layer, Model, Mtp
+from forerun.models.model import Layer, Mixer, Model, Mtp
 from forerun.models.settings import Settings
-from forerun.models.weights import Weights
+from forerun.models.weights import Linear, Weights
 
 
-class LlamaLayer(Layer):
-    def declare(self, weights: Weights, name: str, head_inputs: int | None = None) -> None:
-        hidden = self.attention.hidden
-        self._input_norm = weights.vector(f"{name}.input_layernorm.weight", hidden)
-        self.self_attn = AttentionLayer(self.attention, weights, f"{name}.self_attn.", head_inputs)
-        self._middle_norm = weights.vector(f"{name}.post_attention_layernorm.weight", hidden)
+class PreNormLayer(Layer[Mixer]):
+    """x + out(mix(norm(x))), and then x + feed_forward(norm(x))."""
+
+    out: Linear
+
+    def declare(self, weights: Weights, name: str) -> None:
+        hidden, offset = self.mixer.hidden, self.mixer.norm_offset
+        self._input_norm = weights.vector(f"{name}.input_layernorm.weight", hidden) + offset
+        self._middle_norm = (
+            weights.vector(f"{name}.post_attention_layernorm.weight", hidden) + offset
+        )
         self._mlp = self.feed_forward.declare(weights, f"{name}.mlp.", hidden)
 
     def norm(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self._input_norm, self.attention.epsilon)
-
-    def mix(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
-        return self.self_attn.attend(ops, self.norm(ops, x), rotations, cache)
+        return ops.rms_norm(x, self._input_norm, self.mixer.epsilon)
 
     def finish(self, ops: Ops, mixed: Tensor, residual: Tensor) -> Tensor:
-        x = self.self_attn.out(ops, mixed, residual)
-        return self._mlp(ops, ops.rms_norm(x, self._middle_norm, self.attention.epsilon), x)
+        x = self.out(ops, mixed, residual)
+        return self._mlp(ops, ops.rms_norm(x, self._middle_norm, self.mixer.epsilon), x)
+
+
+class LlamaLayer(PreNormLayer[AttentionShape]):
+    def declare(self, weights: Weights, name: str, head_inputs: int | None = None) -> None:
+        self.self_attn = self.declare_attention(weights, f"{name}.self_attn.", head_inputs)
+        self.out = self.self_attn.out
+        super().declare(weights, name)
+
+    def declare_attention(
+        self, weights: Weights, at: str, head_inputs: int | None
+    ) -> AttentionLayer:
+        return AttentionLayer(self.mixer, weights, at, head_inputs)
+
+    def mix(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
+        return self.attend(ops, self.norm(ops, x), rotations, cache)
+
+    def attend(self, ops: Ops, normed: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
+        return self.self_attn.attend(ops, normed, rotations, cache)
 
 
 class Decoder(Model):
@@ -60,7 +80,7 @@ class Decoder(Model):
     def hidden_states(
         self, ops: Ops, caches: Sequence[LayerCache], every_row: bool = False
     ) -> list[Tensor]:
-        return self.forward(ops, caches[0].cache, every_row)
+        return self.forward(ops, caches[0].cache, every_row=every_row)
 
     def forward(self, ops: Ops, cache: Cache, every_row: bool = False) -> list[Tensor]:
         caches = [LayerCache(cache, index) for index in range(self.depth)]

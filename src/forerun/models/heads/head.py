@@ -71,7 +71,7 @@ class Head(ABC):
     def forward(self, ops: Ops, previous: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
         """The state for the next step, and the one for logits."""
         x, residual = self._inputs(ops, previous)
-        attended = self._layer.self_attn.attend(ops, x, self.attention.rotations(ops), cache)
+        attended = self._layer.attend(ops, x, self.attention.rotations(ops), cache)
         state = self._layer.finish(ops, attended, self._hinted(ops, residual))
         normed = ops.rms_norm(state, self._norm, self.attention.epsilon)
         return normed if self._passes_on_normed else state, normed

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 
-from forerun.backends.contract import Ops, Tensor
+from forerun.backends.contract import Floats, Ops, Tensor
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.heads.head import Head
@@ -18,29 +18,34 @@ class MtpHead(Head):
     def __init__(
         self, checkpoint: Checkpoint, target: Model, layout: Mtp, optional: bool = False
     ) -> None:
-        super().__init__(checkpoint, target, target.layers[-1].attention)
+        super().__init__(checkpoint, target, target.attention)
         self._layout = layout
         self._optional = optional
+        self._layer_type: type[LlamaLayer] = target.mtp_layer_type or LlamaLayer
 
     def is_usable(self) -> bool:
         if f"{self._layout.projection}.weight" in self.checkpoint:
             return True
         self.checkpoint.require(self._optional, "the weights hold no MTP head for this model")
-        logging.getLogger("forerun").warning(
-            "%s: the config declares an MTP head that the weights lack; going on without it",
-            self.checkpoint.name,
-        )
+        if self.checkpoint.declared_head_layers:
+            logging.getLogger("forerun").warning(
+                "%s: the config declares an MTP head that the weights lack; going on without it",
+                self.checkpoint.name,
+            )
         return False
 
     def declare(self, weights: Weights) -> None:
         layout, target, hidden = self._layout, self.target, self.target.hidden
+
+        def norm(name: str) -> Floats:
+            return weights.vector(f"{name}.weight", hidden) + self.attention.norm_offset
+
         self._projection = weights.linear({layout.projection: hidden}, 2 * hidden)
-        self._embedding_norm = weights.vector(f"{layout.embedding_norm}.weight", hidden)
-        self._state_norm = weights.vector(f"{layout.state_norm}.weight", hidden)
-        self._layer = LlamaLayer(self.attention, layout.feed_forward)
+        self._embedding_norm = norm(layout.embedding_norm)
+        self._state_norm = norm(layout.state_norm)
+        self._layer = self._layer_type(self.attention, layout.feed_forward)
         self._layer.declare(weights, layout.layer, hidden)
-        own_norm = layout.final_norm
-        self._norm = weights.vector(f"{own_norm}.weight", hidden) if own_norm else target.norm
+        self._norm = norm(layout.final_norm) if layout.final_norm else target.norm
         self.output = target.output
 
     def state(self, ops: Ops, target_states: Sequence[Tensor]) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from forerun.backends.contract import Backend, Floats, Links, Logits, Matrix, Ops, Tensor
-from forerun.batch import Slot
+from forerun.batch import Slot, SlotTable
 from forerun.models.cache_layout import LayerCache
 from forerun.models.cache_manager import KVCacheManager
 from forerun.models.heads.head import Head
@@ -24,19 +24,19 @@ class HeadRunner(PassRunner):
     """
 
     def __init__(self, head: Head, backend: Backend, kv: KVCacheManager, step_rows: int) -> None:
-        super().__init__(backend, kv, head.attention.kind.window, first_seen=1)
+        super().__init__(backend, kv)
         self.head = head
         self.cache = LayerCache(kv.new_cache(head.attention.cache_shape(1)), 0)
         self._page_rows = kv.pool.count
         self._states = backend.states(self._page_rows + step_rows, head.target.hidden)
         kv.state_groups.append(self)
 
-    def follow(self, ops: Ops, target_states: Sequence[Tensor]) -> None:
+    def write_from_target(self, ops: Ops, target_states: Sequence[Tensor]) -> None:
         """The head's part of a target pass."""
         ops.remember(self.head.state(ops, target_states), self._states)
         self.head.store(ops, ops.recall(self._states), self.cache)
 
-    def score_with(self, output: Matrix) -> None:
+    def set_lm_head(self, output: Matrix) -> None:
         def forward(ops: Ops) -> Tensor:
             state, final = self.head.forward(ops, ops.recall(self._states), self.cache)
             ops.remember(state, self._states)
@@ -46,6 +46,9 @@ class HeadRunner(PassRunner):
 
     def run(self, slots: Sequence[Slot], hints: Floats | None = None) -> Logits:
         return self._run(slots, self.links(slots), hints)
+
+    def _table(self, slots: Sequence[Slot]) -> SlotTable:
+        return SlotTable.of(slots, self.head.attention.kind.window, first_seen=1)
 
     def links(self, slots: Sequence[Slot]) -> Links:
         recalled: list[int] = []

@@ -8,6 +8,7 @@ from forerun.backends.contract import Ops, Tensor
 from forerun.config.checks import brief
 from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.model import Model, Mtp
@@ -51,6 +52,7 @@ class TrainedHead(MtpHead):
         super().__init__(own, target, Mtp(**LAYOUT, feed_forward=mlp))
         kind = Attention(window=read_window(own))
         self.attention = AttentionShape(own, kind, target.hidden, target.epsilon)
+        self._layer_type = LlamaLayer
 
     def is_usable(self) -> bool:
         found = fingerprint(self._target_checkpoint, self.target)
@@ -77,8 +79,9 @@ def fingerprint(checkpoint: Checkpoint, model: Model) -> dict[str, Any]:
     """From several kinds of matrix and depths, since a fine-tune may change only some."""
     hidden, tensors = model.hidden, {}
     for at in (0, model.depth // 2, model.depth - 1):
-        shape = model.layers[at].attention
-        shapes = {"self_attn.v_proj": (shape.kv_heads * shape.head_dim, hidden)}
+        shapes = {}
+        if isinstance(shape := model.mixer_at(at), AttentionShape):
+            shapes["self_attn.v_proj"] = (shape.kv_heads * shape.head_dim, hidden)
         if isinstance(mlp := model.feed_forwards[at], Mlp):
             shapes["mlp.down_proj"] = (hidden, mlp.width)
         for part, own in shapes.items():
