@@ -89,24 +89,30 @@ struct Readout {
 
 // One sweep of a tile: adds a token's correction to it, reads it out for the next token, or both.
 template <bool kUpdates, bool kReads>
-FORERUN_INLINE Readout sweep(const float* from, float* to, int key_dim, float decay,
-                             const float* key, const Floats* delta, const float* next_key,
-                             const float* next_query) {
-  Readout sums{};
-  _Pragma("GCC unroll 4") for (int i = 0; i < key_dim; ++i) {
+__attribute__((noinline)) Readout sweep(const float* from, float* to, int key_dim, float decay,
+                                        const float* key, const Floats* deltas,
+                                        const float* next_key, const float* next_query) {
+  Floats delta[kTileVectors] = {}, by_key[kTileVectors] = {}, by_query[kTileVectors] = {};
+  for (int v = 0; kUpdates && v < kTileVectors; ++v) delta[v] = deltas[v];
+  _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < key_dim; ++i) {
+    // Before the stores, which the compiler must assume to change them.
+    const Floats own = splat(kUpdates ? key[i] : 0), next = splat(kReads ? next_key[i] : 0),
+                 query = splat(kReads ? next_query[i] : 0);
     FORERUN_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       Floats state = load<Floats>(from + i * kTileColumns + v * kLanes);
       if constexpr (kUpdates) {
-        state = multiply_add(splat(key[i]), delta[v], state * decay);
+        state = multiply_add(own, delta[v], state * decay);
         store(to + i * kTileColumns + v * kLanes, state);
       }
       if constexpr (kReads) {
-        sums.by_key[v] = multiply_add(splat(next_key[i]), state, sums.by_key[v]);
-        sums.by_query[v] = multiply_add(splat(next_query[i]), state, sums.by_query[v]);
+        by_key[v] = multiply_add(next, state, by_key[v]);
+        by_query[v] = multiply_add(query, state, by_query[v]);
       }
     }
   }
+  Readout sums;
+  for (int v = 0; v < kTileVectors; ++v) sums.by_key[v] = by_key[v], sums.by_query[v] = by_query[v];
   return sums;
 }
 
@@ -137,6 +143,9 @@ void delta_rule(const DeltaTask& task) {
           __builtin_prefetch(later + keys + i), __builtin_prefetch(query + i);
         for (int i = 0; i <= kTileColumns; i += 16)
           __builtin_prefetch(later + at.values + values + i);
+        // A store that missed would hold up all those of the next sweep.
+        for (int i = 0; step[2].token >= 0 && i < kTileColumns; i += 16)
+          __builtin_prefetch(task.output + step[2].token * task.output_stride + values + i, 1);
         __builtin_prefetch(later + at.decays + task.head);
         __builtin_prefetch(later + at.betas + task.head);
       }

@@ -75,8 +75,9 @@ class GatedAttentionLayer(LlamaLayer):
         return super().declare_attention(weights, at, head_inputs)
 
     def attend(self, ops: Ops, normed: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
+        gates = self._gate(ops, normed)
         attended = super().attend(ops, normed, rotations, cache)
-        return cast(OptionalOps, ops).gate(attended, self._gate(ops, normed), "sigmoid")
+        return cast(OptionalOps, ops).gate(attended, gates, "sigmoid")
 
 
 @dataclass(frozen=True, kw_only=True)
