@@ -125,7 +125,7 @@ def test_random_damage_raises_no_other_error(model, path):
         ("llama.block_count", None, "has no key llama.block_count"),
         ("llama.block_count", "2", "llama.block_count must be a positive integer, not '2'"),
         ("llama.block_count", 1, "has no place in a llama of 1 layers"),
-        ("llama.block_count", 3, "has no tensor blk.2.attn_norm.weight"),
+        ("llama.block_count", 3, "has no tensor blk.2.attn_"),
         ("llama.attention.head_count", [4, 4], "must be a positive integer, not a list of 2"),
         ("llama.attention.head_count", 0, "head_count must be a positive integer"),
         ("llama.attention.layer_norm_rms_epsilon", float("nan"), "epsilon must be a finite"),

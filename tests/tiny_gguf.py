@@ -20,6 +20,19 @@ ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "gemma3_text": "gemma3",
 }
+HYBRID_ARCHITECTURES = {
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    "lfm2": "lfm2",
+    "lfm2_moe": "lfm2moe",
+}
+_QWEN_MTP = {
+    "mtp.fc": "eh_proj",
+    "mtp.pre_fc_norm_embedding": "enorm",
+    "mtp.pre_fc_norm_hidden": "hnorm",
+    "mtp.norm": "shared_head.norm",
+}
 _KEYS = {
     "context_length": ["max_position_embeddings"],
     "embedding_length": ["hidden_size"],
@@ -28,7 +41,7 @@ _KEYS = {
     "attention.head_count_kv": ["num_key_value_heads"],
     "attention.key_length": ["head_dim"],
     "attention.value_length": ["head_dim"],
-    "attention.layer_norm_rms_epsilon": ["rms_norm_eps"],
+    "attention.layer_norm_rms_epsilon": ["rms_norm_eps", "norm_eps"],
     "attention.sliding_window": ["sliding_window"],
     "rope.freq_base": ["rope_theta"],
     "expert_count": ["num_experts", "num_local_experts", "moe_num_experts", "n_routed_experts"],
@@ -39,8 +52,18 @@ _KEYS = {
     "expert_group_used_count": ["topk_group"],
     "expert_weights_scale": ["routed_scaling_factor"],
     "expert_weights_norm": ["norm_topk_prob"],
-    "leading_dense_block_count": ["first_k_dense_replace", "moe_layer_start_index"],
+    "leading_dense_block_count": [
+        "first_k_dense_replace",
+        "moe_layer_start_index",
+        "num_dense_layers",
+    ],
     "interleave_moe_layer_step": ["moe_layer_interval"],
+    "expert_shared_feed_forward_length": ["shared_expert_intermediate_size"],
+    "ssm.conv_kernel": ["linear_conv_kernel_dim"],
+    "ssm.state_size": ["linear_key_head_dim"],
+    "ssm.group_count": ["linear_num_key_heads"],
+    "ssm.time_step_rank": ["linear_num_value_heads"],
+    "shortconv.l_cache": ["conv_L_cache"],
 }
 
 
@@ -53,11 +76,22 @@ class Gguf:
     tensors: dict
 
     def quantize(self, kind, only=r".*"):
-        """As llama.cpp does, it leaves vectors and routers alone."""
+        """As llama.cpp does, it leaves vectors, routers and convolutions alone."""
         for name, tensor in self.tensors.items():
             is_matrix = isinstance(tensor, np.ndarray) and tensor.ndim > 1
-            if is_matrix and re.search(only, name) and not re.search("gate_inp|probs", name):
+            if (
+                is_matrix
+                and re.search(only, name)
+                and not re.search("gate_inp|probs|conv1d|conv.conv", name)
+            ):
                 self.tensors[name] = (kind, blocks(tensor, kind))
+        return self
+
+    def fuse(self, fused, *parts):
+        """Lays the parts one under another, in each layer that has them."""
+        for first in [name for name in self.tensors if name.endswith(f".{parts[0]}.weight")]:
+            rows = [self.tensors.pop(first.replace(parts[0], part)) for part in parts]
+            self.tensors[first.replace(parts[0], fused)] = np.concatenate(rows, -2)
         return self
 
     def dequantized(self):
@@ -103,9 +137,13 @@ def convert(folder, pre="gpt-2"):
     config = json.loads((folder / "config.json").read_text())
     rope = config.get("rope_parameters", {})
     config |= rope.get("full_attention", rope)
-    architecture = ARCHITECTURES[config["model_type"]]
+    architecture = (ARCHITECTURES | HYBRID_ARCHITECTURES)[config["model_type"]]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     head_layers = config.get("num_nextn_predict_layers", 0) if architecture == "glm4moe" else 0
+    weights = _weights(folder)
+    if "linear_num_key_heads" in config:
+        head_layers = int("mtp.fc.weight" in weights)
+        weights = _as_qwen_hybrid(weights, config, tiled=architecture != "qwen3next")
     own = {key: config[name] for key, names in _KEYS.items() for name in names if name in config}
     own |= {
         "block_count": config["num_hidden_layers"] + head_layers,
@@ -119,7 +157,8 @@ def convert(folder, pre="gpt-2"):
             "rope.scaling.factor": config["factor"],
             "rope.scaling.original_context_length": config.get("original_max_position_embeddings"),
         }
-    tensors = _tensors(folder, architecture, own["block_count"], head_dim)
+    tensors = _tensors(weights, architecture, own["block_count"], head_dim)
+    own |= _hybrid_keys(architecture, config, tensors, head_layers)
     if config.get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config, head_dim)
     keys = {f"{architecture}.{key}": value for key, value in own.items()}
@@ -149,13 +188,95 @@ def vocabulary_keys(folder, size, pre):
     }
 
 
-def _tensors(folder, architecture, layers, head_dim):
+def _hybrid_keys(architecture, config, tensors, head_layers):
+    kinds = config.get("layer_types")
+    if architecture.startswith("lfm2"):
+        kv_heads = config["num_key_value_heads"]
+        return {
+            "attention.head_count_kv": [0 if kind == "conv" else kv_heads for kind in kinds],
+            "feed_forward_length": len(tensors["blk.0.ffn_up.weight"]),
+            "expert_gating_func": 2 if architecture == "lfm2moe" else None,
+        }
+    if "linear_num_key_heads" not in config:
+        return {}
+    recurrent = [kind == "linear_attention" for kind in kinds] + [False] * head_layers
+    return {
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "attention.recurrent_layers": recurrent,
+        "full_attention_interval": 4,
+        "rope.dimension_sections": None if architecture == "qwen3next" else [2, 1, 1, 0],
+    }
+
+
+def _weights(folder):
     from safetensors.torch import load_file  # the kernels' tests do without torch
 
-    [kind] = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors, experts = gguf.get_tensor_name_map(kind, layers), {}, {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
-        weights, name = tensor.float().numpy(), name.replace("correction_bias", "correction.bias")
+    stored = load_file(folder / "model.safetensors")
+    return {
+        name.replace("language_model.", ""): tensor.float().numpy()
+        for name, tensor in stored.items()
+    }
+
+
+def _as_qwen_hybrid(source, config, tiled):
+    """With the converter's values and order of rows, and the head as a further layer."""
+    key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    keys, values = (
+        key_heads * config["linear_key_head_dim"],
+        heads * config["linear_value_head_dim"],
+    )
+    head, tensors = f"model.layers.{config['num_hidden_layers']}", {}
+
+    def tile(rows):
+        by_key_head = rows.reshape(key_heads, heads // key_heads, -1)
+        return by_key_head.swapaxes(0, 1).reshape(rows.shape) if tiled else rows
+
+    for name, weights in source.items():
+        if (layer := name.removesuffix(".weight")) in _QWEN_MTP:
+            name = f"{head}.{_QWEN_MTP[layer]}.weight"
+        name = name.replace("mtp.layers.0", head)
+        match name.partition("linear_attn.")[2].removesuffix(".weight"):
+            case "in_proj_qkvz":
+                cuts = np.cumsum([keys, keys, values]) // key_heads
+                parts = np.split(weights.reshape(key_heads, -1, weights.shape[1]), cuts, 1)
+                *qkv, weights = (np.concatenate(part) for part in parts)
+                tensors[name.replace("qkvz", "qkv")] = np.concatenate(qkv)
+                name = name.replace("qkvz", "z")
+            case "in_proj_qkv" | "conv1d":
+                weights = np.concatenate([weights[: 2 * keys], tile(weights[2 * keys :])])
+            case "in_proj_z" | "in_proj_a" | "in_proj_b" | "dt_bias":
+                weights = tile(weights)
+            case "A_log":
+                weights = -np.exp(tile(weights))
+            case "out_proj":
+                weights = tile(weights.T).T
+            case "" if name.endswith("norm.weight"):
+                weights = weights + 1
+        tensors[name.replace("dt_bias", "dt_proj.bias")] = weights
+    return tensors
+
+
+def _name_map(architecture, layers):
+    # No one table of the package has all that these models' layers may hold.
+    qwen = ["qwen35", "qwen35moe", "qwen3next"]
+    tables = [*qwen, "glm4moe"] if architecture in qwen else [architecture]
+    tables += ["lfm2"] if architecture == "lfm2moe" else []
+    kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(kinds[tables[0]], layers)
+    for table in tables[1:]:
+        names.mapping = gguf.get_tensor_name_map(kinds[table], layers).mapping | names.mapping
+    return names
+
+
+def _tensors(source, architecture, layers, head_dim):
+    names, tensors, experts = _name_map(architecture, layers), {}, {}
+    for name, weights in source.items():
+        name = name.replace("correction_bias", "correction.bias")
+        name = name.replace("expert_bias", "expert_bias.bias")
+        if ".feed_forward.experts." in name:  # the package knows these only without the prefix
+            name = name.removeprefix("model.")
+        if weights.ndim == 3 or "shared_expert_gate" in name:
+            weights = weights.squeeze()
         if architecture == "llama" and re.search("[qk]_proj", name):
             halves = weights.reshape(-1, 2, head_dim // 2, *weights.shape[1:])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from forerun.errors import ModelError
-from forerun.models.gguf import names
+from forerun.models.gguf import hybrids, names
 from forerun.models.gguf.layout import Layout, Placed
-from forerun.models.gguf.metadata import Metadata
+from forerun.models.gguf.metadata import SIGMOID, SOFTMAX, Metadata
+from forerun.models.gguf.names import Names
 
 Config = dict[str, Any]
 
-_SOFTMAX, _SIGMOID = 1, 2  # values of expert_gating_func, where 0 is the architecture's own
 # Keys that change what a model computes, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
@@ -20,8 +20,9 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "attention.max_alibi_bias": (0,),
     "attention.rope_pattern": (),
     "attention.scale": (0,),
+    "decision.block_count": (0,),
+    "decision.type": (),
     "pooling_type": (0,),
-    "rope.dimension_sections": (),
 }
 # llama.cpp's converter may write these, but it runs every architecture below with these values.
 _FIXED_YARN = {"yarn_attn_factor": 1, "yarn_ext_factor": 1, "yarn_log_multiplier": 0}
@@ -29,21 +30,31 @@ _FIXED_YARN = {"yarn_attn_factor": 1, "yarn_ext_factor": 1, "yarn_log_multiplier
 
 class Architecture(NamedTuple):
     own_config: Callable[[Metadata, Layout], Config]
-    layer_names: Mapping[str, str]
+    names: Names
     interleaves_heads: bool = False
+    has_rope_sections: bool = False
 
 
 def translate(layout: Layout) -> tuple[Architecture, Config]:
     layout.metadata.only("general.type", "model")
+    layout.metadata.only("prism.hadamard.version")  # its weights expect rotated inputs
     name = layout.metadata.text("general.architecture")
     layout.metadata.only("general.architecture", *_ARCHITECTURES)
     architecture, keys = _ARCHITECTURES[name], layout.metadata.under(name)
     for key, neutral in _NEUTRAL.items():
         keys.only(key, *neutral)
+    if not architecture.has_rope_sections:
+        keys.only("rope.dimension_sections")
     config = _common(keys, layout) | architecture.own_config(keys, layout)
+    # Some architectures give these for each layer, or have no use for them.
+    if "num_key_value_heads" not in config:
+        heads = config["num_attention_heads"]
+        config["num_key_value_heads"] = keys.integer("attention.head_count_kv", heads)
+    if "intermediate_size" not in config:
+        config["intermediate_size"] = keys.integer("feed_forward_length")
     layers = keys.integer("block_count")
     for tensor in layout.tensors:  # to ignore one would be to run another model
-        if not names.is_known(tensor, architecture.layer_names, layers):
+        if not architecture.names.is_known(tensor, layers):
             raise ModelError(
                 f"{layout.name}: tensor {tensor} has no place in a {name} of {layers} layers"
             )
@@ -62,9 +73,7 @@ def _common(keys: Metadata, layout: Layout) -> Config:
         "num_hidden_layers": keys.integer("block_count", least=head_layers + 1) - head_layers,
         "num_nextn_predict_layers": head_layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.integer("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "intermediate_size": keys.integer("feed_forward_length"),
         "max_position_embeddings": keys.integer("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "attention_bias": bool(_first(layout, names.ATTENTION_BIASES)),
@@ -137,7 +146,7 @@ def _qwen3(keys: Metadata, layout: Layout) -> Config:
 
 
 def _qwen3_moe(keys: Metadata, layout: Layout) -> Config:
-    keys.only("expert_gating_func", 0, _SOFTMAX)
+    keys.only("expert_gating_func", 0, SOFTMAX)
     keys.only("expert_weights_scale", 0, 1)
     return {
         "architectures": ["Qwen3MoeForCausalLM"],
@@ -154,7 +163,7 @@ def _ernie(keys: Metadata, layout: Layout) -> Config:
 
 
 def _ernie_moe(keys: Metadata, layout: Layout) -> Config:
-    keys.only("expert_gating_func", 0, _SOFTMAX)
+    keys.only("expert_gating_func", 0, SOFTMAX)
     keys.only("expert_weights_scale", 0, 1)
     width = keys.integer("expert_feed_forward_length")
     # Not every file has a key for the shared experts' count.
@@ -173,7 +182,7 @@ def _ernie_moe(keys: Metadata, layout: Layout) -> Config:
 
 
 def _glm_moe(keys: Metadata, layout: Layout) -> Config:
-    keys.only("expert_gating_func", 0, _SIGMOID)
+    keys.only("expert_gating_func", 0, SIGMOID)
     return {
         "architectures": ["Glm4MoeForCausalLM"],
         "use_qk_norm": bool(_first(layout, names.HEAD_NORMS)),
@@ -210,15 +219,30 @@ def _gemma3(keys: Metadata, layout: Layout) -> Config:
 _BIASED = names.DENSE | names.ATTENTION_BIASES | names.MLP_BIASES
 _QWEN3 = names.DENSE | names.ATTENTION_BIASES | names.HEAD_NORMS
 _WITH_SHARED = names.DENSE | names.EXPERTS | names.SHARED_EXPERTS
+_GLM = _WITH_SHARED | names.QKV_BIASES | names.HEAD_NORMS | names.GLM
+_QWEN35 = names.QWEN_HYBRID | names.QWEN35
+_QWEN3_NEXT = names.QWEN_HYBRID | names.QWEN3_NEXT | names.GATED_EXPERTS
+_QKV, _GATE_UP = "attn_qkv.weight", "ffn_gate_up_exps.weight"
+_MERGED = (_QKV, "attn_qkv_gate.weight", "ssm_beta_alpha.weight")
+_LFM2_NORM = "token_embd_norm.weight"  # despite its name, it follows the last layer
 _ARCHITECTURES = {
-    "llama": Architecture(_llama, _BIASED, interleaves_heads=True),
-    "qwen2": Architecture(_qwen2, names.DENSE | names.QKV_BIASES),
-    "qwen3": Architecture(_qwen3, _QWEN3),
-    "qwen3moe": Architecture(_qwen3_moe, _QWEN3 | names.EXPERTS),
-    "gemma3": Architecture(_gemma3, names.DENSE | names.HEAD_NORMS | names.GEMMA),
-    "ernie4_5": Architecture(_ernie, _BIASED),
-    "ernie4_5-moe": Architecture(_ernie_moe, _WITH_SHARED | names.ERNIE),
-    "glm4moe": Architecture(
-        _glm_moe, _WITH_SHARED | names.QKV_BIASES | names.HEAD_NORMS | names.GLM
+    "llama": Architecture(_llama, Names(_BIASED), interleaves_heads=True),
+    "qwen2": Architecture(_qwen2, Names(names.DENSE | names.QKV_BIASES)),
+    "qwen3": Architecture(_qwen3, Names(_QWEN3)),
+    "qwen3moe": Architecture(_qwen3_moe, Names(_QWEN3 | names.EXPERTS)),
+    "gemma3": Architecture(_gemma3, Names(names.DENSE | names.HEAD_NORMS | names.GEMMA)),
+    "ernie4_5": Architecture(_ernie, Names(_BIASED)),
+    "ernie4_5-moe": Architecture(_ernie_moe, Names(_WITH_SHARED | names.ERNIE)),
+    "glm4moe": Architecture(_glm_moe, Names(_GLM)),
+    "qwen35": Architecture(hybrids.qwen35, Names(_QWEN35, _MERGED), has_rope_sections=True),
+    "qwen35moe": Architecture(
+        hybrids.qwen35_moe,
+        Names(_QWEN35 | names.GATED_EXPERTS, (*_MERGED, _GATE_UP)),
+        has_rope_sections=True,
+    ),
+    "qwen3next": Architecture(hybrids.qwen3_next, Names(_QWEN3_NEXT, (_QKV, _GATE_UP))),
+    "lfm2": Architecture(hybrids.lfm2, Names(names.LFM2, (_QKV,), _LFM2_NORM)),
+    "lfm2moe": Architecture(
+        hybrids.lfm2_moe, Names(names.LFM2 | names.LFM2_EXPERTS, (_QKV,), _LFM2_NORM)
     ),
 }

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +11,12 @@ import numpy as np
 
 from forerun.backends.cpu.backend import expand_q6_k
 from forerun.errors import ModelError
-from forerun.models.checkpoint import ADAPTER, Checkpoint, FloatTensor, StoredTensor
+from forerun.models.checkpoint import ADAPTER, Checkpoint, FloatTensor, SelectedRows, StoredTensor
 from forerun.models.gguf.architectures import translate
+from forerun.models.gguf.fusions import Part, fused_part
 from forerun.models.gguf.layout import FLOAT_TYPES, Layout, Placed, Type
 from forerun.models.gguf.metadata import Metadata
-from forerun.models.gguf.names import ROPE_DIVISORS, stored_as
+from forerun.models.gguf.names import ROPE_DIVISORS, Stored
 from forerun.models.gguf.vocabulary import Vocabulary
 from forerun.models.source import ModelFiles
 
@@ -44,7 +44,7 @@ class BlockTensor:
     def read(self, start: int, stop: int) -> np.ndarray:
         """Each slab has a mapping of its own, so the file is never resident as a whole."""
         rows = range(self.shape[0])[start:stop]
-        _, row_bytes = gguf.quant_shape_to_byte_shape(self.shape, self.type)
+        *_, row_bytes = gguf.quant_shape_to_byte_shape(self.shape, self.type)
         first = self.offset + rows.start * row_bytes
         return np.asarray(np.memmap(str(self.path), np.uint8, "r", first, (len(rows), row_bytes)))
 
@@ -56,11 +56,10 @@ class BlockTensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Deinterleaved:
-    """Llama's queries or keys. GGUF interleaves the two halves of each head, which RoPE pairs."""
+class _LogRates:
+    """DeltaNet's A_log, of which a GGUF holds -exp."""
 
     stored: StoredTensor
-    head_dim: int
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -68,20 +67,15 @@ class Deinterleaved:
 
     @property
     def dtype(self) -> str:
-        return self.stored.dtype
+        return "f32"
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self._gather(self.stored.read, start, stop)
+        return self.floats(start, stop)
 
     def floats(self, start: int, stop: int) -> np.ndarray:
-        return self._gather(self.stored.floats, start, stop)
-
-    def _gather(self, read: Callable[[int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
-        heads, within = np.divmod(np.arange(start, min(stop, self.shape[0])), self.head_dim)
-        half, pair = np.divmod(within, self.head_dim // 2)
-        rows = heads * self.head_dim + 2 * pair + half
-        first = int(rows.min())
-        return np.asarray(read(first, int(rows.max()) + 1)[rows - first])
+        rates = -self.stored.floats(start, stop).astype(np.float64)
+        least = np.finfo(np.float32).smallest_subnormal  # the exp may have underflowed
+        return np.asarray(np.log(rates.clip(min=least)), np.float32)
 
 
 class GgufCheckpoint(Checkpoint):
@@ -100,26 +94,44 @@ class GgufCheckpoint(Checkpoint):
         return super().end_of_turn_ids(None)
 
     def __contains__(self, name: str) -> bool:
-        stored = stored_as(name, self._architecture.layer_names)
-        return stored is not None and stored.name in self._layout.tensors
+        stored, tensors = self._stored_as(name), self._layout.tensors
+        return stored is not None and (
+            stored.name in tensors or fused_part(stored.name, tensors, self) is not None
+        )
 
     def unread(self) -> set[str]:
         return self._layout.tensors.keys() - self._asked - {ROPE_DIVISORS}
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        stored = stored_as(name, self._architecture.layer_names)
+        stored = self._stored_as(name)
         if stored is None:
             raise ModelError(f"{self.name} has no tensor for {name}")
-        self._asked.add(stored.name)
-        placed = self._layout.tensor(stored.name)
-        whole = shape if stored.expert is None else (self._expert_count(), *shape)
-        if placed.shape not in (whole, (1, *whole)):  # ERNIE stores a bias as a row
-            raise self._layout.wrong_shape(stored.name, whole)
-        part = placed._replace(shape=shape)
-        tensor = self._open(part._replace(offset=part.offset + (stored.expert or 0) * part.bytes))
+        tensor = self._open(self._locate(stored, shape))
+        if name.endswith(".A_log"):
+            if not (tensor.floats(0, shape[0]) <= 0).all():
+                raise ModelError(f"{self.name}: tensor {stored.name} must be negative")
+            return _LogRates(tensor)
         if self._architecture.interleaves_heads and (".q_proj." in name or ".k_proj." in name):
-            return Deinterleaved(tensor, self.integer("head_dim"))
+            # GGUF interleaves the two halves of each head, which RoPE pairs.
+            pairs = np.arange(shape[0]).reshape(-1, self.integer("head_dim") // 2, 2)
+            return SelectedRows(tensor, pairs.swapaxes(1, 2).flatten())
         return tensor
+
+    def _stored_as(self, name: str) -> Stored | None:
+        return self._architecture.names.stored_as(name, self.integer("num_hidden_layers"))
+
+    def _locate(self, stored: Stored, shape: tuple[int, ...]) -> Placed:
+        part = fused_part(stored.name, self._layout.tensors, self)
+        name, first_row, rows = part or Part(stored.name, 0, shape[0])
+        self._asked.add(name)
+        placed = self._layout.tensor(name)
+        experts = () if stored.expert is None else (self._expert_count(),)
+        whole = (*experts, rows, *shape[1:])
+        # ERNIE stores a bias as a row, and the converter squeezes convolutions and gates.
+        if _squeezed(placed.shape) != _squeezed(whole):
+            raise self._layout.wrong_shape(name, whole)
+        before = placed._replace(shape=((stored.expert or 0) * rows + first_row, *shape[1:]))
+        return placed._replace(shape=shape, offset=placed.offset + before.bytes)
 
     def _expert_count(self) -> int:
         metadata = self._layout.metadata
@@ -160,6 +172,10 @@ class _ImpliedFiles(ModelFiles):
     def text(self, filename: str) -> str | None:
         document = self.json(filename)
         return None if document is None else json.dumps(document)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _sampling_defaults(keys: Metadata) -> dict[str, Any]:

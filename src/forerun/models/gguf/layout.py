@@ -18,7 +18,8 @@ Type = gguf.GGMLQuantizationType
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
 # Layouts for ARM that llama.cpp has dropped, and that many repositories still hold.
 _RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
-_TYPE_NAMES = _RETIRED_TYPES | {kind.value: kind.name for kind in Type}
+_NEWER_TYPES = {43: "F8_E4M3"}  # than the gguf package
+_TYPE_NAMES = _RETIRED_TYPES | _NEWER_TYPES | {kind.value: kind.name for kind in Type}
 
 
 class Placed(NamedTuple):

@@ -9,6 +9,8 @@ import numpy as np
 
 from forerun.errors import ModelError
 
+SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func, where 0 is the architecture's own
+
 
 class Metadata:
     """A key that is absent with no default, or has the wrong type, is refused by its name."""
@@ -49,6 +51,15 @@ class Metadata:
             return isinstance(value, np.ndarray) and len(value) == count
 
         return np.asarray(self._get(key, None, f"a list of {count} numbers", fits))
+
+    def integer_per_layer(self, key: str, layers: int) -> list[int]:
+        """From a list, or from one value for them all."""
+        if not isinstance(self._values.get(self._prefix + key), np.ndarray):
+            return [self.integer(key, least=0)] * layers
+        values: list[int] = self.numbers(key, layers).tolist()
+        if not all(type(value) is int and value >= 0 for value in values):
+            raise self.refusal(key, "must hold integers from 0")
+        return values
 
     def differs(self, key: str, *usual: object) -> bool:
         """Whether a key is present with any other value."""

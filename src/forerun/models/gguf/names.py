@@ -1,14 +1,10 @@
 """GGUF's name for each tensor of a Hugging Face checkpoint."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-_OUTSIDE_LAYERS = {
-    "model.embed_tokens.weight": "token_embd.weight",
-    "model.norm.weight": "output_norm.weight",
-    "lm_head.weight": "output.weight",
-}
+_TABLES = {"model.embed_tokens.weight": "token_embd.weight", "lm_head.weight": "output.weight"}
 ROPE_DIVISORS = "rope_freqs.weight"
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
@@ -49,10 +45,10 @@ GEMMA = _named(
     },
 )
 ERNIE = {"mlp.moe_statics.e_score_correction_bias": "exp_probs_b.bias"}
-GLM = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"} | _named(
+_POST_NORM = _named("weight", {"post_attention_layernorm": "post_attention_norm"})
+_MTP = _named(
     "weight",
     {
-        "post_attention_layernorm": "post_attention_norm",
         "eh_proj": "nextn.eh_proj",
         "enorm": "nextn.enorm",
         "hnorm": "nextn.hnorm",
@@ -61,6 +57,52 @@ GLM = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"} | _named(
         "shared_head.head": "nextn.shared_head_head",
     },
 )
+GLM = _POST_NORM | _MTP | {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+QWEN_HYBRID = (
+    DENSE
+    | HEAD_NORMS
+    | {"linear_attn.A_log": "ssm_a", "linear_attn.dt_bias": "ssm_dt.bias"}
+    | _POST_NORM
+    | _MTP
+    | _named(
+        "weight",
+        {
+            "linear_attn.in_proj_qkv": "attn_qkv",
+            "linear_attn.in_proj_z": "attn_gate",
+            "linear_attn.conv1d": "ssm_conv1d",
+            "linear_attn.norm": "ssm_norm",
+            "linear_attn.out_proj": "ssm_out",
+        },
+    )
+)
+QWEN35 = _named(
+    "weight", {"linear_attn.in_proj_b": "ssm_beta", "linear_attn.in_proj_a": "ssm_alpha"}
+)
+# Both keep the order of their source, by key head. Only early files have ssm_in.
+QWEN3_NEXT = _named(
+    "weight", {"linear_attn.in_proj_ba": "ssm_ba", "linear_attn.in_proj_qkvz": "ssm_in"}
+)
+GATED_EXPERTS = EXPERTS | _named(
+    "weight",
+    {"mlp.shared_expert_gate": "ffn_gate_inp_shexp"} | _mlp("mlp.shared_expert", "_shexp"),
+)
+LFM2 = (
+    DENSE
+    | HEAD_NORMS
+    | _named(
+        "weight", {f"conv.{part}": f"shortconv.{part}" for part in ("in_proj", "conv", "out_proj")}
+    )
+)
+LFM2_EXPERTS = EXPERTS | {"mlp.expert_bias": "exp_probs_b.bias"}
+
+# A GGUF stores Qwen's head as a further layer, under GLM's names.
+_QWEN_MTP = {
+    "mtp.fc.": "eh_proj.",
+    "mtp.pre_fc_norm_embedding.": "enorm.",
+    "mtp.pre_fc_norm_hidden.": "hnorm.",
+    "mtp.norm.": "shared_head.norm.",
+    "mtp.layers.0.": "",
+}
 
 
 class Stored(NamedTuple):
@@ -68,19 +110,32 @@ class Stored(NamedTuple):
     expert: int | None = None  # its place in a tensor that holds all of a layer's experts
 
 
-def stored_as(name: str, layer_names: Mapping[str, str]) -> Stored | None:
-    if name in _OUTSIDE_LAYERS:
-        return Stored(_OUTSIDE_LAYERS[name])
-    if not (layer := _LAYER.fullmatch(name)):
-        return None
-    expert = _EXPERT.fullmatch(layer[2])
-    within = layer_names.get(expert[1] + expert[3] if expert else layer[2])
-    if within is None:
-        return None
-    return Stored(f"blk.{layer[1]}.{within}", int(expert[2]) if expert else None)
+class Names(NamedTuple):
+    """Those of one architecture."""
 
+    in_layers: Mapping[str, str]
+    fused: Collection[str] = ()  # the fusions of them that a layer may hold instead
+    final_norm: str = "output_norm.weight"
 
-def is_known(stored: str, layer_names: Mapping[str, str], layers: int) -> bool:
-    if layer := _STORED_LAYER.fullmatch(stored):
-        return int(layer[1]) < layers and layer[2] in layer_names.values()
-    return stored == ROPE_DIVISORS or stored in _OUTSIDE_LAYERS.values()
+    def stored_as(self, name: str, depth: int) -> Stored | None:
+        """`depth` leaves out the layers of an MTP head."""
+        if name == "model.norm.weight":
+            return Stored(self.final_norm)
+        if name in _TABLES:
+            return Stored(_TABLES[name])
+        for ours, theirs in _QWEN_MTP.items():
+            if name.startswith(ours):
+                name = f"model.layers.{depth}.{theirs}{name.removeprefix(ours)}"
+        if not (layer := _LAYER.fullmatch(name)):
+            return None
+        expert = _EXPERT.fullmatch(layer[2])
+        within = self.in_layers.get(expert[1] + expert[3] if expert else layer[2])
+        if within is None:
+            return None
+        return Stored(f"blk.{layer[1]}.{within}", int(expert[2]) if expert else None)
+
+    def is_known(self, stored: str, layers: int) -> bool:
+        if layer := _STORED_LAYER.fullmatch(stored):
+            is_named = layer[2] in self.in_layers.values() or layer[2] in self.fused
+            return int(layer[1]) < layers and is_named
+        return stored in (ROPE_DIVISORS, self.final_norm, *_TABLES.values())

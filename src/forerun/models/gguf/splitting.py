@@ -21,16 +21,20 @@ def byte_level(splits_as_gpt2: bool) -> Step:
     }
 
 
-def _by_pattern(words: str, numbers: str, after_symbols: str = r"\r\n") -> list[Step]:
-    pattern = (
-        rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[{after_symbols}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
+def _by_pattern(
+    words: str, numbers: str, after_symbols: str = r"\r\n", letters: str = r"\p{L}"
+) -> list[Step]:
+    symbols = rf" ?[^\s{letters}\p{{N}}]+[{after_symbols}]*"
+    pattern = rf"{words}|{numbers}|{symbols}|\s*[\r\n]+|\s+(?!\S)|\s+"
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
     return [split | {"invert": False}, byte_level(False)]
 
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
+_MARKED = r"\p{L}\p{M}"  # a combining mark stays in its word
+_MARKED_WORDS = f"{_CONTRACTIONS}|{_LEAD}[{_MARKED}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 
@@ -43,6 +47,7 @@ SPLITTINGS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
+    "lfm2": _LLAMA3,
     "smaug-bpe": Splitting(_THREE_DIGITS),
     "tekken": Splitting(
         _by_pattern(_CASED_WORDS, r"\p{N}", r"\r\n/"), whole_words=True, adds_bos=True
@@ -53,6 +58,7 @@ SPLITTINGS = {
     "gpt-2": Splitting([byte_level(True)]),
     "qwen2": _QWEN,
     "deepseek-r1-qwen": _QWEN,
+    "qwen35": Splitting(_by_pattern(_MARKED_WORDS, r"\p{N}", letters=_MARKED), composes=True),
     "glm4": Splitting(_THREE_DIGITS, whole_words=True),
     "chatglm-bpe": Splitting(_THREE_DIGITS),
 }
