@@ -65,6 +65,14 @@ def hits(llm, model, prompts, params=SHORT):
     return [result.metrics.cached_tokens for result in results]
 
 
+def turn(llm, tokens, reply):
+    """Its prefix hit, and its tokens with the reply's."""
+    params = SamplingParams(seed=0, max_tokens=reply, ignore_eos=True)
+    [result] = llm.generate({"prompt_token_ids": tokens}, params)
+    assert_idle(llm)
+    return result.metrics.cached_tokens, tokens + result.outputs[0].token_ids
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(tmp_path, name):
     assert tiny_errors(write_tiny(name.split()[0], tmp_path, **VARIANTS[name])).max() < 1e-3
@@ -145,9 +153,9 @@ def test_a_backend_without_the_delta_rule_still_runs_lfm2(model, tmp_path, monke
 @pytest.mark.parametrize("length", [577, 590, 608, 609])
 def test_a_second_turn_reads_at_most_64_shared_tokens(llm, model, length):
     """It may drop the end of the prompt with the thought, or trim the end of the reply."""
-    [first] = llm.generate({"prompt_token_ids": ids(length)}, PARAMS)
-    whole = ids(length) + first.outputs[0].token_ids
-    for shared in (length - 30, length - 4, length, length + 20, len(whole) - 30, len(whole)):
+    for seed, (end, offset) in enumerate([(0, -24), (0, -4), (0, 0), (0, 8), (1, -24), (1, 0)]):
+        whole = turn(llm, ids(length, seed), 150)[1]
+        shared = (length, len(whole))[end] + offset
         [hit] = hits(llm, model, [whole[:shared] + ids(9)])
         assert shared - 64 <= hit <= shared
 
@@ -170,10 +178,50 @@ def test_a_system_prompt_is_read_at_most_twice_by_a_crowd(llm, model):
     assert sum(hit != 1472 for hit in found) <= 2
 
 
+def test_a_crowd_larger_than_the_pool_keeps_its_system_prompt(llm):
+    prompts = [{"prompt_token_ids": ids(1000) + ids(80, seed)} for seed in range(100)]
+    results = llm.generate(prompts, SamplingParams(max_tokens=70, ignore_eos=True))
+    assert sum(result.metrics.cached_tokens < 960 for result in results) <= 2
+
+
+@pytest.mark.parametrize("keeps_thought", [True, False])
+def test_a_user_turn_after_many_tool_calls(llm, keeps_thought):
+    """The template then drops all their thinking. A client may have dropped each thought at once,
+    which changes the prompt's last token."""
+    tokens = asked = ids(700)
+    for call in range(25):
+        hit, whole = turn(llm, tokens, 70)
+        assert hit > len(tokens) - 64 - 40 - 70 * (not keeps_thought) or not call
+        tokens = (whole if keeps_thought else tokens[:-1]) + ids(40, call)
+    assert turn(llm, asked[:-2] + ids(300), 1)[0] > 700 - 64
+    assert engine_of(llm).runner.kv.states.used <= 10
+
+
+def test_conversations_that_take_turns(llm):
+    chats = [ids(300, seed) for seed in range(7)]
+    for number in range(4):
+        for index, tokens in enumerate(chats):
+            hit, whole = turn(llm, tokens, 100)
+            assert hit >= len(tokens) - 50 - 64 or not number
+            chats[index] = (whole if index % 2 else tokens[:-2]) + ids(50, number)
+
+
+def test_a_request_that_waits_for_a_snapshot_lets_others_pass(llm):
+    engine, scored = engine_of(llm), SamplingParams(max_tokens=1, prompt_logprobs=0)
+    for id, (tokens, params) in enumerate(
+        [(ids(2000), scored), (ids(2000), SHORT), (ids(5), SHORT)]
+    ):
+        engine.add(id, llm._driver.prepare({"prompt_token_ids": tokens}, params))
+    assert [event.request_id for event in engine.step()] == [2]
+
+
 def test_a_fork_and_a_prefix_hit_copy_no_state(llm):
-    params = SamplingParams(n=8, max_tokens=1)
-    llm.generate(prompt(20), params)
-    assert engine_of(llm).runner.kv.states.used == 1
+    engine, states = engine_of(llm), engine_of(llm).runner.kv.states
+    engine.add(0, llm._driver.prepare(prompt(90), SamplingParams(n=8, ignore_eos=True)))
+    engine.step()
+    engine.add(1, llm._driver.prepare(prompt(90), SHORT))
+    assert engine.scheduler._admit().table.cached == 64
+    assert (len(engine.scheduler.running), states.used) == (9, 2)
 
 
 @pytest.mark.parametrize("shape", [chain(40, 23), tree(20, 43)])
@@ -203,7 +251,7 @@ def test_states_count_in_the_memory_plan(model, monkeypatch):
 
 def test_the_audit_finds_a_lost_state(llm):
     llm.generate(prompt(100), SHORT)
-    engine_of(llm).runner.kv.states._take()
+    engine_of(llm).runner.kv.states._take_to_advance()
     with pytest.raises(AssertionError, match="recurrent states"):
         engine_of(llm).audit()
 

@@ -76,7 +76,7 @@ class PagePool:
         return self._start(table, self.hits(table, tokens, max_hit_tokens), len(tokens))
 
     def hits(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> list[int]:
-        """The pages that already hold the longest prefix of `tokens[:reusable]`."""
+        """The pages that already hold the longest prefix of `tokens[:max_hit_tokens]`."""
         hits: list[int] = []
         while self._idle_limit and (len(hits) + 1) * PAGE_TOKENS <= max_hit_tokens:
             page = self._page_of_hash.get(table.page_hash(tokens, len(hits)))

@@ -130,9 +130,9 @@ def few_states(rng):
     """Recurrent models get as few states, log rows and snapshots as large ones do."""
     most, rows, is_cheap = rng.choice([2, 3, 6, 10**6]), rng.choice([20, 10**6]), rng.random() < 0.3
 
-    def pool(count, log_rows, expendable, at_every_page):
-        expendable = expendable if is_cheap else expendable and 1
-        return StatePool(min(count, most), min(log_rows, rows), expendable, is_cheap)
+    def pool(count, log_rows, spare, at_every_page):
+        spare = spare if is_cheap else spare and 1
+        return StatePool(min(count, most), min(log_rows, rows), spare, is_cheap)
 
     return patch("forerun.models.cache_layout.StatePool", pool)
 

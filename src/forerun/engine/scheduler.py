@@ -36,6 +36,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # the oldest first
         self._kv = kv
         self._paused: dict[SequenceGroup, list[Sequence]] = {}
+        self._deferred = 0  # at the head of the queue, that this step's admissions pass over
         self._blocked = 0  # running sequences that wait for their grammar, and so take no slot
 
     @property
@@ -86,7 +87,7 @@ class Scheduler:
         budget, scoring_budget = self.max_tokens, _MAX_SCORED_ROWS
         # Decodes go first, so that a long prompt never starves a reply.
         able = [seq for seq in self.running if seq.is_ready]
-        self._blocked = len(self.running) - len(able)
+        self._blocked, self._deferred = len(self.running) - len(able), 0
         max_prompt_tokens = self.max_prompt_tokens
         ready = deque(sorted(able[: self.max_sequences], key=lambda seq: not seq.decoding))
         while budget and (seq := ready.popleft() if ready else self._admit()):
@@ -131,15 +132,17 @@ class Scheduler:
             self.waiting.appendleft(youngest)
 
     def _admit(self) -> Sequence | None:
-        if not (self.waiting and self._has_room()):
-            return None
-        seq = self.waiting[0]
-        # A hit stops short of the first token whose logits are needed.
-        unscored = seq.group.next_logprob_position
-        max_hit_tokens = len(seq.tokens) - 1 if unscored is None else unscored
-        if self._kv.is_hit_pending(seq.table, seq.tokens, max_hit_tokens):
-            return None
-        if not self._kv.allocate(seq.table, seq.tokens, max_hit_tokens):
-            return None
-        self.running.append(self.waiting.popleft())
-        return seq
+        while self._deferred < len(self.waiting) and self._has_room():
+            seq = self.waiting[self._deferred]
+            # A hit stops short of the first token whose logits are needed.
+            unscored = seq.group.next_logprob_position
+            max_hit_tokens = len(seq.tokens) - 1 if unscored is None else unscored
+            if self._kv.defers_for_snapshot(seq.table, seq.tokens, max_hit_tokens):
+                self._deferred += 1
+                continue
+            if not self._kv.allocate(seq.table, seq.tokens, max_hit_tokens):
+                break
+            del self.waiting[self._deferred]
+            self.running.append(seq)
+            return seq
+        return None

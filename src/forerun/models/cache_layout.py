@@ -24,8 +24,8 @@ from forerun.sliding import SlidingPool
 
 _WORKING_BYTES = 128 << 20  # activations and logits
 _MIN_STATES = 2  # one sequence's, and the one that its chunks end in
-_KEPT_SNAPSHOTS = 32  # beyond a state for each sequence. A conversation leaves about four
-_EXPENDABLE_SNAPSHOT_BYTES = 256 << 20
+_KEPT_SNAPSHOTS = 32  # beyond a state for each sequence. A conversation keeps two or three
+_SPARE_SNAPSHOT_BYTES = 256 << 20
 
 
 class KvSpec(NamedTuple):
@@ -102,7 +102,8 @@ class CacheLayout:
         spare = free - weight_bytes - _WORKING_BYTES
         asked = pages_for(config.kv_cache_tokens or max_len)
         states = self._fit_states(spare, asked) if self.recurrent_groups else None
-        spare -= self._recurrent_bytes(states.count) if states else 0
+        recurrent = self._recurrent_bytes(states.count) if states else 0
+        half, spare = spare // 2 - recurrent, spare - recurrent
         sliding = self._max_sliding_pages(spare, asked)
 
         def cost(pages: int) -> int:
@@ -122,7 +123,7 @@ class CacheLayout:
             # Half of what is spare, or more if one full context needs it. Leave memory for the
             # draft model, unless the user set `max_model_len`.
             least = 1 if has_draft_model and not config.max_model_len else context
-            wanted = min(max(affordable(spare // 2), least), context * config.max_num_seqs)
+            wanted = min(max(affordable(half), least), context * config.max_num_seqs)
             pages = min(wanted, affordable(spare))
         elif cost(pages := asked) > spare:
             raise InsufficientMemoryError(
@@ -140,18 +141,18 @@ class CacheLayout:
 
     def _fit_states(self, spare: int, pages: int) -> StatePool:
         """They get up to a third of what is spare, after any pages that the user asked for."""
-        config, budget, expendable = self._config, spare // 3, None
+        config, budget, extra = self._config, spare // 3, None
         if config.kv_cache_tokens or config.max_model_len:
             budget = min(budget, spare - pages * self.page_bytes)
         most = config.max_num_seqs + 1
         if config.enable_prefix_caching:
-            expendable = min(_EXPENDABLE_SNAPSHOT_BYTES // max(self.state_bytes, 1), pages)
-            most += _KEPT_SNAPSHOTS + expendable
+            extra = min(_SPARE_SNAPSHOT_BYTES // max(self.state_bytes, 1), pages)
+            most += _KEPT_SNAPSHOTS + extra
         count = max(
             bisect.bisect(range(1, most + 1), budget, key=self._recurrent_bytes), _MIN_STATES
         )
-        is_cheap = self.state_bytes <= self.page_bytes or expendable == pages
-        return StatePool(count, self._log_rows(count), expendable, at_every_page=is_cheap)
+        is_cheap = self.state_bytes <= self.page_bytes or extra == pages
+        return StatePool(count, self._log_rows(count), extra, at_every_page=is_cheap)
 
     def _log_rows(self, states: int) -> int:
         """For one draft of the largest size, and a few rows for each sequence."""

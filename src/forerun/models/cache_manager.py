@@ -89,18 +89,26 @@ class KVCacheManager:
         return Slot(tokens, table.cached, table.pages, outputs, table=table)
 
     def prefix_hit(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> int:
-        """How many of `tokens[:reusable]` an empty table would start with."""
+        """How many of `tokens[:max_hit_tokens]` an empty table would start with."""
         pages = len(self.pool.hits(table, tokens, max_hit_tokens))
-        return (self.states.resumable(table, pages) if self.states else pages) * PAGE_TOKENS
+        return (self.states.snapshots.longest(table, pages) if self.states else pages) * PAGE_TOKENS
 
-    def is_hit_pending(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> bool:
-        """Whether an empty table would start further on, once a running prompt has been read.
-        Without the wait, each would have to read a shared prefix for its recurrent state."""
-        if not (self.states and self.states.takes_snapshots) or max_hit_tokens < PAGE_TOKENS:
+    def defers_for_snapshot(
+        self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int
+    ) -> bool:
+        """Whether an empty table should wait for a running prompt, which is then asked for a
+        snapshot. Otherwise each would have to read a shared prefix for its recurrent state."""
+        states = self.states
+        if not (
+            states
+            and states.takes_snapshots
+            and states.is_prefilling
+            and max_hit_tokens >= PAGE_TOKENS
+        ):
             return False
         table.page_hash(tokens, (pages := max_hit_tokens // PAGE_TOKENS) - 1)
         hit_pages = self.prefix_hit(table, tokens, max_hit_tokens) // PAGE_TOKENS
-        return self.states.await_snapshot(table, pages, hit_pages)
+        return states.request_snapshot(table, pages, hit_pages)
 
     def allocate(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int = 0) -> bool:
         """Makes room for `tokens`, or changes nothing. An empty table takes its prefix hit."""
@@ -109,7 +117,7 @@ class KVCacheManager:
         if not self.states:
             return self.pool.admit(table, tokens, max_hit_tokens)
         shared_pages = len(self.pool.hits(table, tokens, max_hit_tokens))
-        max_hit_tokens = self.states.resumable(table, shared_pages) * PAGE_TOKENS
+        max_hit_tokens = self.states.snapshots.longest(table, shared_pages) * PAGE_TOKENS
         if not (self.states.has_room and self.pool.admit(table, tokens, max_hit_tokens)):
             return False
         self.states.admit(table, tokens, shared_pages)
