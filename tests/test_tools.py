@@ -544,6 +544,66 @@ def test_lfm_may_spell_values_as_python_does(families):
     assert parse(plan, text) == Parsed(calls=(("f", arguments),))
 
 
+def lfm_block(calls):
+    return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
+
+
+@pytest.mark.parametrize(
+    "city",
+    [
+        *["print('hi')", "x = ['a', 'b']", "the dogs', cats", "[g(k='1', z='2')]", "p('\\n')"],
+        *["C:\\Users\\new", "C:\\dir\\", r"\bx\b", "a\r\nb", "", "'", ":("],
+    ],
+)
+def test_lfm_strings_as_the_template_writes_them(families, city):
+    text = lfm_block(f"weather(city='{city}', days=2), weather(city='{city}')")
+    calls = (("weather", {"city": city, "days": 2}), ("weather", {"city": city}))
+    assert parse(families["lfm"].plan(), text) == Parsed(calls=calls)
+
+
+@pytest.mark.parametrize("literal", ["'" * 3 + "😀" + "'" * 3, r'"\ud83d\ude00"', r"'\U0001f600'"])
+def test_lfm_literals_and_a_trailing_comma(families, literal):
+    text = lfm_block(f"weather(city={literal}, z='y'),")
+    calls = (("weather", {"city": "😀", "z": "y"}),)
+    assert parse(families["lfm"].plan(), text) == Parsed(calls=calls)
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"enum": ["x", "y\\"]}, "y\\", "z"),
+        ({"type": "array", "items": {"type": "string"}}, ["x", "y"], ["x", None]),
+        ({"type": ["array", "null"], "items": {"enum": ["x", 1, False]}}, [False, "x"], [True]),
+        ({"type": "array", "items": {"type": "boolean"}}, [True], ["x"]),
+    ],
+)
+def test_lfm_enums_and_lists_as_python_prints_them(families, schema, right, wrong):
+    lfm = families["lfm"]
+    plan = lfm.plan(tools=[Tool("f", None, record({"a": schema}), strict=True)])
+    for text in [lfm_block(f"f(a={right!r})"), lfm.write(("f", {"a": right}))]:
+        assert lfm.allows(plan, text)
+        assert parse(plan, text) == Parsed(calls=(("f", {"a": right}),))
+    assert not lfm.allows(plan, lfm_block(f"f(a={wrong!r})"))
+
+
+@pytest.mark.parametrize("name", ["glm", "xml_thinking"])
+@pytest.mark.parametrize("output", [None, StructuredOutputsParams(json_object=True)])
+def test_a_line_break_may_precede_a_required_call(families, name, output):
+    family, variables = families[name], {"enable_thinking": False}
+    plan = family.plan(tool_choice="required", output=output, template_kwargs=variables)
+    assert family.allows(plan, "\n" + family.write(PARIS))
+    assert parse(plan, "\n" + family.write(PARIS)) == Parsed(calls=(PARIS,))
+
+
+def test_ernie_may_space_its_tags_in_several_ways(families):
+    ernie = families["ernie"]
+    plan = ernie.plan(output=StructuredOutputsParams(regex=r"\na"))
+    calls = f"\n{ernie.write(PARIS)}\n\n\n{ernie.write(NOW)}\n"
+    for text, parsed in [("<response>\n\na", Parsed("\na")), (calls, Parsed("", (PARIS, NOW)))]:
+        assert ernie.allows(plan, f"</think>\n{text}")
+        assert parse(plan, f"</think>\n{text}") == parsed
+
+
 def test_a_schema_that_cannot_be_compiled(family):
     unique = record({"x": {"type": "array", "uniqueItems": True}})
     dangling = record({"x": {"$ref": "#/nowhere"}})

@@ -72,7 +72,7 @@ def value_in(plan, text):
     ("schema", "texts", "values"),
     [
         (STRING, ["1", "null", '"a"', '{"a": 1}', "", " a ", "\n\na\n", "<b>a > b</b>"], None),
-        (STRING, ["<parameter>a</parameter>\n<b/>", "a</parameter>", "\n</function>"], None),
+        (STRING, ["<parameter>a</parameter><b/>", "a</parameter> ", "\n</function>"], None),
         ({"$ref": "#/$defs/alias"}, ["1", "True"], None),
         ({"allOf": [{"$ref": "#/$defs/text"}]}, ["1"], None),
         (INTEGER, ["-12"], [-12]),
@@ -153,6 +153,26 @@ def test_the_parser_ends_a_value_where_the_grammar_does(families, schema, kinds,
         [value] = json.loads(arguments).values()
         assert isinstance(value, kinds)
         assert kinds is not str or value == "".join(pieces)
+
+
+def test_a_missing_closing_tag_swallows_nothing(xml):
+    for text in [CALL.replace("</parameter>\n", "", 1), CALL.replace("</parameter>\n", "")]:
+        assert parse(xml.plan(), f"{text}\n{CALL}") == Parsed(calls=(PARIS, PARIS))
+    call = ("weather", {"city": "a</parameter>\n<parameter\n<parameter=city>\n<parameter=z>"})
+    assert parse(xml.plan(), xml_call(*call)) == Parsed(calls=(call,))
+
+
+def test_a_closing_tag_may_share_the_last_line_of_a_string(xml):
+    plan, text = xml.plan(tools=[STRICT]), CALL.replace("Paris\n", "Paris")
+    assert xml.allows(plan, text)
+    assert parse(plan, text) == Parsed(calls=(PARIS,))
+
+
+def test_a_thought_may_go_on_after_a_call(thinker):
+    plan, text = thinker.plan(), f"Hm.\n{CALL}\nMore."
+    assert parse(plan, f"{text}\n</think>\n\nSo.") == Parsed("So.", (PARIS,), "Hm.\n\nMore.")
+    for ending in ["", "</thi", "<think>"]:
+        assert parse(plan, text + ending) == Parsed("More.", (PARIS,), "Hm.")
 
 
 def test_markup_that_is_cut_off_is_not_content(xml):

@@ -58,6 +58,16 @@ class Cursor:
                 return ahead == literal
             yield
 
+    def look(self, stop: re.Pattern[str], limit: int) -> Reading[str]:
+        """What lies ahead, through the first `stop` or for `limit` characters. Takes nothing."""
+        while True:
+            ahead = self._text[self._at : self._at + limit]
+            if match := stop.search(ahead):
+                return ahead[: match.end()]
+            if self._ended or len(ahead) == limit:
+                return ahead
+            yield
+
     def accept(self, literal: str) -> Reading[bool]:
         found = yield from self.sees(literal)
         if found:

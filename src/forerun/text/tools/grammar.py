@@ -89,11 +89,15 @@ def _constraint(
         if output is not None and not layout.must_call:
             bodies.append(_answer_rule(rules, layout, output))
         gap, body = quote(layout.format.after_thought), one_of(bodies)
+        if layout.format.answer_tags:  # a tag follows, so no line break can be the answer's
+            gap = r"/\n{1,2}/"
     start = body = rules.rule(body)
+    newline = quote("\n")
+    if layout.thinking is Thinking.NONE and layout.must_call and layout.format.break_before_calls:
+        start = f"{newline}? {body}"
     if layout.thinking is not Thinking.NONE:
         start = _thought_rule(rules, layout, callables, f"{gap} {body}", mixed)
     if layout.thinking is Thinking.POSSIBLE:
-        newline = quote("\n")
         start = one_of([f"{newline}? {rules.tag(THINK)} {start}", body])
     return StructuredOutputsParams(grammar=rules.grammar(start))
 

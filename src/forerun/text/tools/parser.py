@@ -13,7 +13,8 @@ class ReplyParser:
         self._format = layout.format
         self._cursor = Cursor()
         self._reply = Reply(layout.tools, layout.constrains_calls)
-        self._reading = self._read_exact() if layout.exact_answer else self._read_free()
+        is_exact = layout.exact_answer and not layout.must_call
+        self._reading = self._read_exact() if is_exact else self._read_free()
 
     def push(self, text: str) -> list[Event]:
         if self._layout.is_plain:
@@ -52,7 +53,9 @@ class ReplyParser:
                 yield from self._read_text_and_calls()
                 return
             gap = self._format.after_thought
-            if not (yield from cursor.accept(gap)):
+            if self._format.answer_tags:
+                yield from cursor.skip_space()
+            elif not (yield from cursor.accept(gap)):
                 cursor.accept_cut_off(gap)
             cursor.settle()
         for beginning in self._format.call_beginnings(reply.tools) if reply.tools else ():
@@ -78,22 +81,32 @@ class ReplyParser:
     def _read_text_and_calls(self) -> Reading[None]:
         cursor, reply = self._cursor, self._reply
         tags = list(self._format.answer_tags or ())
-        if reply.calls:  # one has ended the thought, whose closing tag may still come
-            tags.append(THINK_END)
+        # After a call in a thought, only a closing tag can tell more thought from an answer.
+        undecided: list[str] = []
+        if in_thought := bool(reply.calls):
+            tags += [THINK, THINK_END]
+
+        def write(text: str) -> None:
+            (undecided.append if in_thought else reply.prose.write)(text)
+
         if reply.tools:
             tags += filter(None, [self._format.opener, self._format.inner_opener])
             yield from self._format.read_unannounced(cursor, reply)
         reply.prose.write(cursor.settle())
         met_markup = False
-        while tag := (yield from cursor.until(reply.prose.write, *tags)):
+        while tag := (yield from cursor.until(write, *tags, due=in_thought)):
             cursor.settle(keep=tag)
             if tag == self._format.opener:
                 yield from self._format.read_block(cursor, reply)
-                reply.prose.write(cursor.settle())
+                write(cursor.settle())
             elif tag == self._format.inner_opener:
                 yield from self._format.read_inner(cursor, reply)
-                reply.prose.write(cursor.settle())
+                write(cursor.settle())
             else:
                 met_markup, reply.prose.keep_leading = True, False
+                if tag == THINK_END:
+                    reply.thought.write("".join(undecided))
+                    undecided, in_thought = [], False
+        reply.prose.write("".join(undecided))
         if not reply.calls and not met_markup:
             reply.prose.flush()

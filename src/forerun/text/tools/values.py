@@ -1,6 +1,6 @@
 """What a schema says of one argument, for the formats that write a string without quotes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ class Branch:
     types: frozenset[str]  # with "integer" wherever there is "number"
     choices: list[Any] | None
     is_plain: bool  # types and choices are all that it demands
+    items: object  # their schema, if it takes every list of such items, or else False
 
     @property
     def takes_any_string(self) -> bool:
@@ -52,6 +53,11 @@ def property_of(root: Mapping[str, Any], key: str) -> object:
     if isinstance(listed, Mapping) and key in listed:
         return listed[key]
     return schema.get("additionalProperties") or True
+
+
+def keys_of(root: Mapping[str, Any]) -> set[str]:
+    listed = resolve(root, root).get("properties")
+    return set(listed) if isinstance(listed, Mapping) else set()
 
 
 def types_of(branches: list[Branch]) -> frozenset[str]:
@@ -78,7 +84,7 @@ def branches_of(part: object, root: Mapping[str, Any]) -> list[Branch]:
             waiting += [] if id(inner) in seen else inner
             seen.add(id(inner))
         else:
-            branches.append(_branch(schema, keywords <= {"type", "enum", "const"}))
+            branches.append(_branch(schema, keywords))
     return branches
 
 
@@ -87,7 +93,7 @@ def choices_of(schema: Mapping[str, Any]) -> list[Any] | None:
     return choices if isinstance(choices, list) else None
 
 
-def _branch(schema: Mapping[str, Any], is_plain: bool) -> Branch:
+def _branch(schema: Mapping[str, Any], keywords: Set[str]) -> Branch:
     named = schema.get("type") or list(_TYPE_NAMES.values())
     types = frozenset(map(str, named if isinstance(named, list) else [named]))
     if "number" in types:
@@ -95,4 +101,6 @@ def _branch(schema: Mapping[str, Any], is_plain: bool) -> Branch:
     if (choices := choices_of(schema)) is not None:
         choices = [choice for choice in choices if type_of(choice) in types]
         types = frozenset(map(type_of, choices))
-    return Branch(types, choices, is_plain)
+    items = schema.get("items", True)
+    is_list = "array" in types and keywords <= {"type", "items"} and not isinstance(items, list)
+    return Branch(types, choices, keywords <= {"type", "enum", "const"}, is_list and items)

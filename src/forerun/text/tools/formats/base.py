@@ -32,6 +32,7 @@ class Format(ABC):
     inner_tags: tuple[str, ...] = ()
     between_blocks: str | None = "\n"  # None where one block holds all the calls
     after_thought = "\n\n"
+    break_before_calls = False  # even where the prompt has closed the thought
     call_ends_thought = False  # otherwise a call in a thought is a part of it
     answer_tags: tuple[str, str] | None = None  # around the text of an answer
 
@@ -70,9 +71,14 @@ class Format(ABC):
         block = f"{rules.tag(self.opener)} {rules.rule(self.block_rule(rules, callables))}"
         if self.between_blocks is None:
             return block
-        calls = repeated(block, self.between_blocks, callables.many)
+        gap = self.gap_rule()
+        calls = f"{block} ({gap} {block})*" if callables.many else block
         # A line break after the last call must not commit the model to another.
-        return f"{calls} {quote(self.between_blocks)}?" if self.between_blocks else calls
+        return f"{calls} {gap}?" if gap else calls
+
+    def gap_rule(self) -> str:
+        """The grammar of what stands between blocks."""
+        return quote(self.between_blocks or "")
 
     def mixed_rule(self, rules: Rules, callables: Callables, not_starting: list[str]) -> str:
         """The grammar of free text in which every call that the parser would find is valid."""

@@ -5,7 +5,7 @@ A string is written bare and any other value as JSON, so only the schema tells 1
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from forerun.text.lark import json_rule
@@ -28,6 +28,7 @@ _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength", "$ref", "allOf"
 class Glm(Pairs):
     opener = "<tool_call>"
     inner_tags = (_KEY, _KEY_END, _VALUE, _VALUE_END, _CLOSER)
+    break_before_calls = True
     key_text = re.compile("[^<]*")
 
     def __init__(self, newline: str) -> None:
@@ -51,7 +52,7 @@ class Glm(Pairs):
         return None
 
     def read_value(
-        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any]
+        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any], unused: Set[str]
     ) -> Reading[bool]:
         if _is_bare(part, root):
             reply.arguments('"')

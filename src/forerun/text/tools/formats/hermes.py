@@ -25,3 +25,6 @@ class Hermes(Format):
 
 class Ernie(Hermes):
     answer_tags = ("<response>", "</response>")
+
+    def gap_rule(self) -> str:
+        return r"/\n{1,3}/"

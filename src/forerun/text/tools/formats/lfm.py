@@ -2,31 +2,30 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from forerun.text.lark import json_rule
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, repeated
+from forerun.text.tools.formats.lfm_strings import CLOSER, argument_ending, item_ending, read_string
 from forerun.text.tools.formats.pairs import Pairs
 from forerun.text.tools.history import Turn
 from forerun.text.tools.json_reader import drop_closer
-from forerun.text.tools.literals import literal_as_json, literal_rule
+from forerun.text.tools.literals import CONSTANTS, literal_as_json, literal_rule
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote
 from forerun.text.tools.tool import NAME_CHARACTER
-from forerun.text.tools.values import branches_of
+from forerun.text.tools.values import Branch, branches_of
 
-_CLOSER = "<|tool_call_end|>"
 _SEPARATOR = ", "
 _NAME = re.compile(NAME_CHARACTER + "*")
 _SINGLE_QUOTED = r"""/'([^'\\\x00\r]|\\['"\\nrt])*'/"""
-_PLAIN_IN_STRING = re.compile(r"""[^"'\\\n]*""")
 
 
 class Lfm(Pairs):
     opener = "<|tool_call_start|>"
-    inner_tags = (_CLOSER,)
+    inner_tags = (CLOSER,)
     between_blocks = None
     after_thought = ""
     key_text = re.compile(r"[^\s=,()<]*")
@@ -46,9 +45,13 @@ class Lfm(Pairs):
             is_call = name in reply.tools and (yield from cursor.accept("("))
             if not (is_call and (yield from self.read_pairs(cursor, reply, name))):
                 return
-            if not (more := (yield from cursor.accept_after_space(","))):
+            more = yield from cursor.accept_after_space(",")
+            yield from cursor.skip_space()
+            if not more or (yield from cursor.peek()) in ("]", "<", ""):
+                more = False
+                cursor.settle()
                 yield from drop_closer(cursor, reply, "]")
-                yield from drop_closer(cursor, reply, _CLOSER)
+                yield from drop_closer(cursor, reply, CLOSER)
 
     def read_end(self, cursor: Cursor) -> Reading[bool]:
         yield from cursor.accept_after_space(",")
@@ -59,14 +62,21 @@ class Lfm(Pairs):
         return key if (yield from cursor.accept_after_space("=")) else None
 
     def read_value(
-        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any]
+        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any], unused: Set[str]
     ) -> Reading[bool]:
         pieces, depth = [], 0
         while (ahead := (yield from cursor.peek())) not in ("", "<"):  # that begins the closer
             if not depth and ahead in ",)":
                 break
             depth = max(0, depth + (ahead in "[{(") - (ahead in "]})"))
-            pieces.append((yield from _read_string(cursor)) if ahead in "\"'" else cursor.take())
+            if ahead not in "\"'":
+                pieces.append(cursor.take())
+                continue
+            ends = item_ending if depth else argument_ending(unused, reply.tools)
+            string = yield from read_string(cursor, None if reply.constrained else ends)
+            if string is None:
+                return False
+            pieces.append(json.dumps(string, ensure_ascii=False))
         if closed := ahead in (",", ")"):
             text = "".join(pieces).strip()
             reply.arguments(literal_as_json(text) or json.dumps(text, ensure_ascii=False))
@@ -79,12 +89,16 @@ class Lfm(Pairs):
                 for name in callables.schemas
             )
         )
-        return f'"[" {repeated(call, _SEPARATOR, callables.many)} "]" {rules.tag(_CLOSER)}'
+        return f'"[" {repeated(call, _SEPARATOR, callables.many)} "]" {rules.tag(CLOSER)}'
 
     def pair_rule(self, rules: Rules, key: str, part: object, root: Mapping[str, Any]) -> str:
         values = [literal_rule(rules, part, root)]
-        if any(branch.takes_any_string for branch in branches_of(part, root)):
-            values.append(_SINGLE_QUOTED)
+        for branch in branches_of(part, root):
+            values += _python_strings(branch)
+            items = [it for each in branches_of(branch.items, root) for it in _python_items(each)]
+            if items:  # one lexeme, which parts from JSON's list at its second character
+                item = rules.terminal(one_of(items))
+                values.append(rules.terminal(f'"[" {repeated(item, _SEPARATOR, True)} "]"'))
         return f"{quote(key + '=')} {one_of(values)}"
 
     def any_pairs_rule(self, rules: Rules) -> str:
@@ -102,7 +116,7 @@ class Lfm(Pairs):
     def _with_calls_as_text(self, turn: Turn) -> Turn:
         turn = dict(turn)
         if calls := [_written(**call["function"]) for call in turn.pop("tool_calls", ())]:
-            turn["content"] += f"{self.opener}[{_SEPARATOR.join(calls)}]{_CLOSER}"
+            turn["content"] += f"{self.opener}[{_SEPARATOR.join(calls)}]{CLOSER}"
         return turn
 
 
@@ -114,19 +128,15 @@ def _written(name: str, arguments: Mapping[str, object]) -> str:
     return f"{name}({_SEPARATOR.join(pairs)})"
 
 
-def _read_string(cursor: Cursor) -> Reading[str]:
-    """A literal, with the escapes that models leave out as LFM2.5's templates do."""
-    pieces = [mark := cursor.take()]
-    while True:
-        pieces.append((yield from cursor.span(_PLAIN_IN_STRING)))
-        character = cursor.take()
-        if character == "\\":
-            yield from cursor.peek()
-            pieces.append(character + cursor.take())
-        elif character in (mark, ""):
-            space = yield from cursor.skip_space()
-            if (yield from cursor.peek()) in ("", *",:)]}"):
-                return "".join(pieces) + character
-            pieces.append("\\" + mark + space.replace("\n", r"\n"))  # the string goes on
-        else:
-            pieces.append(character.replace("\n", r"\n"))
+def _python_strings(branch: Branch) -> list[str]:
+    """Terminals for the strings of a plain branch, in single quotes."""
+    if branch.takes_any_string:
+        return [_SINGLE_QUOTED]
+    strings = [it for it in branch.choices or () if isinstance(it, str) and branch.is_plain]
+    return [quote("'" + re.sub(r"(['\\])", r"\\\1", it) + "'") for it in strings]
+
+
+def _python_items(branch: Branch) -> list[str]:
+    allowed = CONSTANTS if branch.choices is None else branch.choices
+    constants = [it for it in allowed if isinstance(it, bool | None) and branch.admits(it)]
+    return _python_strings(branch) + [quote(str(it)) for it in constants if branch.is_plain]

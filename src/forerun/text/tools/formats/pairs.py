@@ -3,7 +3,7 @@
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from forerun.errors import OptionError
@@ -12,7 +12,7 @@ from forerun.text.tools.formats.base import Callables, Format
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules
 from forerun.text.tools.tool import SHAPING_KEYWORDS, compile_problem, resolve, standalone
-from forerun.text.tools.values import property_of
+from forerun.text.tools.values import keys_of, property_of
 
 
 class Pairs(Format):
@@ -28,9 +28,9 @@ class Pairs(Format):
 
     @abstractmethod
     def read_value(
-        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any]
+        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any], unused: Set[str]
     ) -> Reading[bool]:
-        """Passes on a value as JSON. True if it came to its end."""
+        """Passes on a value as JSON. True if it came to its end. `unused` keys may follow."""
 
     @abstractmethod
     def pair_rule(self, rules: Rules, key: str, part: object, root: Mapping[str, Any]) -> str:
@@ -54,11 +54,12 @@ class Pairs(Format):
         reply.arguments("{")
         cursor.settle()
         root = reply.tools[name].schema
-        separator = ""
+        separator, unused = "", keys_of(root)
         while key is not None:
             reply.arguments(f"{separator}{json.dumps(key, ensure_ascii=False)}: ")
             separator = ", "
-            closed = yield from self.read_value(cursor, reply, property_of(root, key), root)
+            unused.discard(key)
+            closed = yield from self.read_value(cursor, reply, property_of(root, key), root, unused)
             cursor.settle()
             if not closed:
                 return False

@@ -5,14 +5,14 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from forerun.errors import PromptError
 from forerun.text.tools.cursor import Cursor, Reading, Sink
 from forerun.text.tools.formats.base import Callables, Render
 from forerun.text.tools.formats.pairs import Pairs, escaping
-from forerun.text.tools.formats.xml_values import VALUE_END, Value
+from forerun.text.tools.formats.xml_values import VALUE_END, Value, lines_after_value
 from forerun.text.tools.history import Turn
 from forerun.text.tools.json_reader import drop_closer
 from forerun.text.tools.reply import Reply
@@ -32,6 +32,7 @@ class Xml(Pairs):
     inner_opener = _FUNCTION  # Qwen3-Coder often leaves out the outer one
     inner_tags = (_FUNCTION, VALUE_END, *_AFTER_VALUE)
     key_text = re.compile(r"[^>\n]*")
+    break_before_calls = True
     call_ends_thought = True
 
     def __init__(self, after_thought: str) -> None:
@@ -74,16 +75,16 @@ class Xml(Pairs):
         return key if (yield from cursor.accept(">")) else None
 
     def read_value(
-        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any]
+        self, cursor: Cursor, reply: Reply, part: object, root: Mapping[str, Any], unused: Set[str]
     ) -> Reading[bool]:
         value = Value(part, root)
         if value.is_text(reply.constrained):
             reply.arguments('"')
-            closed = yield from _copy_lines(cursor, escaping(reply.arguments), reply.constrained)
+            closed = yield from _copy_lines(cursor, escaping(reply.arguments), reply, unused)
             reply.arguments('"' if closed else "")
             return closed
         pieces: list[str] = []
-        if closed := (yield from _copy_lines(cursor, pieces.append, reply.constrained)):
+        if closed := (yield from _copy_lines(cursor, pieces.append, reply, unused)):
             reply.arguments(value.as_json("".join(pieces), reply.constrained))
         return closed
 
@@ -135,30 +136,34 @@ class _Lines:
     """Passes a value on without the line break at either end, which belongs to the tags."""
 
     def __init__(self, sink: Sink) -> None:
-        self.is_at_line_start = False
         self._sink = sink
         self._held: str | None = None  # None until the first text
 
     def write(self, text: str) -> None:
         if text:
-            self.is_at_line_start = text.endswith("\n")
             text = text.removeprefix("\n") if self._held is None else self._held + text
             self._held = "\n" if text.endswith("\n") else ""
             self._sink(text.removesuffix("\n"))
 
 
-def _copy_lines(cursor: Cursor, sink: Sink, constrained: bool) -> Reading[bool]:
+def _copy_lines(cursor: Cursor, sink: Sink, reply: Reply, unused: Set[str]) -> Reading[bool]:
     """Passes on a value's text. Nothing in it is escaped, so it may hold its own closing tag."""
     lines = _Lines(sink)
-    while (yield from cursor.until(lines.write, VALUE_END, due=True)):
-        if constrained:  # the grammar ends a value where the tag has a line to itself
-            if lines.is_at_line_start and (yield from cursor.peek()) in ("\n", ""):
+    stops = [] if reply.constrained else lines_after_value(unused)
+    while found := (yield from cursor.until(lines.write, VALUE_END, "\n", due=True)):
+        if found == "\n":
+            lines.write(found)
+        elif reply.constrained:  # the grammar ends a value where the tag ends a line
+            if (yield from cursor.peek()) in ("\n", ""):
                 return True
             lines.write(VALUE_END)
-            continue
-        space = yield from cursor.skip_space()
-        for tag in _AFTER_VALUE:
-            if (yield from cursor.sees(tag)) or cursor.accept_cut_off(tag):
+        else:
+            space = yield from cursor.skip_space()
+            for tag in _AFTER_VALUE:
+                if (yield from cursor.sees(tag)) or cursor.accept_cut_off(tag):
+                    return True
+            lines.write(VALUE_END + space)
+        for stop in stops if found == "\n" else ():
+            if (yield from cursor.sees(stop)):
                 return True
-        lines.write(VALUE_END + space)
     return False

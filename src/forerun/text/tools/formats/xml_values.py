@@ -4,18 +4,23 @@ The templates write a string bare, a list or an object as JSON, and the rest as 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from forerun.config import StructuredOutputsParams
 from forerun.text.lark import rule_of
 from forerun.text.tools.json_reader import parse_json
 from forerun.text.tools.literals import CONSTANTS, literal_as_json, literal_rule
-from forerun.text.tools.rules import ANY_TEXT, Rules, quote
+from forerun.text.tools.rules import Rules, containing, quote
 from forerun.text.tools.values import branches_of, types_of
 
 VALUE_END = "</parameter>"
 _LAST_LINE = f"\n{VALUE_END}\n"
+
+
+def lines_after_value(keys: Iterable[str]) -> list[str]:
+    """The lines that end a value whose closing tag is missing, if `keys` may follow."""
+    return ["</function>\n</tool_call>", *(f"<parameter={key}>" for key in sorted(keys))]
 
 
 class Value:
@@ -46,7 +51,7 @@ class Value:
         """The grammar of all that follows the opening tag."""
         newline, end = quote("\n"), quote(_LAST_LINE)
         if self._is_free:
-            return rules.lazy(rules.terminal(f"({newline} {ANY_TEXT})? {end}"))
+            return rules.lazy(rules.terminal(f"{newline} {containing(VALUE_END)} {newline}"))
         if self._words:
             lines = [f"\n{word}{_LAST_LINE}" for word in dict.fromkeys(self._words)]
             return rules.terminal(rule_of(StructuredOutputsParams(choice=lines)))
