@@ -31,9 +31,15 @@ def prefill_rate(probe: Probe) -> float:
     return PREFILL_TOKENS / generate(probe, PREFILL_TOKENS, 1).time_to_first_token
 
 
-def race(label: str, ours: Callable[[], float], theirs: Callable[..., float], rounds: int) -> None:
-    """Print one row of the comparison."""
-    flash = max(("on", "off"), key=lambda setting: theirs(flash=setting, runs=2))
+def race(
+    label: str,
+    ours: Callable[[], float],
+    theirs: Callable[..., float],
+    rounds: int,
+    flash: str | None = None,
+) -> None:
+    """Print one row of the comparison. With no `flash`, the peer gets its better setting."""
+    flash = flash or max(("on", "off"), key=lambda setting: theirs(flash=setting, runs=2))
     ours()  # a warm-up, as the peer gives itself
     our_rates: list[float] = []
     their_rates: list[float] = []
@@ -58,12 +64,12 @@ MEASURES = {
 }
 
 
-def race_file(probe: Probe, peer: Peer, rounds: int) -> None:
+def race_file(probe: Probe, peer: Peer, rounds: int, flash: str | None = None) -> None:
     print(f"\n| {peer.format}, tokens/s | Forerun | llama.cpp | Its flash attention | Ratio |")
     theirs = partial(peer.rate, generate=TOKENS, depth=DEPTH)
-    race("Decode", partial(MEASURES["Decode"], probe), theirs, rounds)
+    race("Decode", partial(MEASURES["Decode"], probe), theirs, rounds, flash)
     theirs = partial(peer.rate, prompt=PREFILL_TOKENS)
-    race("Prefill", partial(prefill_rate, probe), theirs, rounds)
+    race("Prefill", partial(prefill_rate, probe), theirs, rounds, flash)
 
 
 def main() -> None:

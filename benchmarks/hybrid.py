@@ -46,7 +46,7 @@ def main() -> None:
     time_tree(probe, args.rounds)
     profile(probe)
     if not args.alone:
-        race_file(probe, peer, args.rounds)
+        race_file(probe, peer, args.rounds, flash="auto")  # attention takes 2% of these passes
 
 
 if __name__ == "__main__":

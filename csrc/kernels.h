@@ -127,7 +127,8 @@ struct DeltaTask {
   const float *rows, *log;
   float *output, *states;
   size_t output_stride, state_stride, log_stride;
-  float* scratch;  // key_dim * kGroup
+  int state_count;  // a step's state beyond these is a tile of the scratch, after its first
+  float* scratch;   // (1 + kMaxTreeRows) * key_dim * kGroup
 };
 
 struct Kernels {

@@ -28,6 +28,33 @@ DeltaLayout layout_of(const RecurrentShape& shape) {
   return at;
 }
 
+// Where a tree's steps would replay a parent that this pass has computed, the parent's tile is set
+// aside and loaded instead. That gives the same bits for one sweep a node.
+std::vector<RecurrentStep> with_tiles_at_branches(std::span<const RecurrentStep> given,
+                                                  int first_tile) {
+  std::vector<RecurrentStep> steps;
+  int tiles = 0;
+  for (size_t at = 0; at < given.size(); ++at) {
+    size_t node = at;
+    while (node < given.size() && given[node].token < 0 && given[node].save < 0) ++node;
+    const auto parent =
+        node == at || node == given.size() || given[node].load != kCarry || tiles == kMaxTreeRows
+            ? steps.end()
+            : std::find_if(steps.begin(), steps.end(), [&](const RecurrentStep& step) {
+                return step.log == given[node - 1].log;
+              });
+    if (parent == steps.end()) {
+      steps.push_back(given[at]);
+      continue;
+    }
+    if (parent->save < 0) parent->save = first_tile + tiles++;
+    const int state = parent->save;
+    steps.push_back(given[at = node]);
+    steps.back().load = state;
+  }
+  return steps;
+}
+
 }  // namespace
 
 // A layer's state is its heads and then the convolution's inputs. A row of its log is the
@@ -78,19 +105,19 @@ DeltaTask RecurrentCache::delta_task(int layer, int head, std::span<const Recurr
   const int heads = shape_.key_heads;
   DeltaTask task{};
   task.steps = steps.data(), task.end = steps.data() + steps.size();
-  task.layout = &layout_, task.head = head;
+  task.layout = &layout_, task.head = head, task.state_count = states_;
   task.key_head = shape_.tiled_heads ? head % heads : head / (shape_.value_heads / heads);
   task.states = state_memory_.data<float>() + layer * state_floats_ + head * head_floats_;
   task.log = log_memory_.data<float>() + layer * log_floats_ + shape_.channels;
   task.state_stride = state_floats_ * layers_, task.log_stride = log_floats_ * layers_;
-  task.scratch = cpu_->scratch.data<float>() + thread * tile_floats();
+  task.scratch = cpu_->scratch.data<float>() + thread * scratch_floats();
   return task;
 }
 
-// A tile for each thread, and then the prepared rows.
+// Tiles for each thread, and then the prepared rows.
 void RecurrentCache::reserve_scratch(int tokens) {
   cpu_->scratch.reserve(sizeof(float) *
-                        (cpu_->pool.threads() * tile_floats() + size_t(tokens) * layout_.width));
+                        (cpu_->pool.threads() * scratch_floats() + size_t(tokens) * layout_.width));
 }
 
 void RecurrentCache::convolve(int layer, const Batch& batch, const float* input,
@@ -109,7 +136,7 @@ void RecurrentCache::convolve(int layer, const Batch& batch, const float* input,
 void RecurrentCache::delta_rule(int layer, const Batch& batch, const float* qkv, const float* gates,
                                 const float* rates, const float* biases, float* output) {
   reserve_scratch(batch.tokens);
-  float* rows = cpu_->scratch.data<float>() + cpu_->pool.threads() * tile_floats();
+  float* rows = cpu_->scratch.data<float>() + cpu_->pool.threads() * scratch_floats();
   const int heads = shape_.value_heads;
   cpu_->for_rows(int(batch.steps.size()), shape_.channels, [&](int index) {
     const RecurrentStep& step = batch.steps[index];
@@ -122,9 +149,11 @@ void RecurrentCache::delta_rule(int layer, const Batch& batch, const float* qkv,
       std::copy_n(row, layout_.queries,
                   log_memory_.data<float>() + logged * log_floats_ + shape_.channels);
   });
+  std::vector<std::vector<RecurrentStep>> steps;
+  for (int slot = 0; slot < batch.slots; ++slot)
+    steps.push_back(with_tiles_at_branches(batch.steps_of(slot), states_));
   cpu_->pool.run(heads * batch.slots, [&](int index, int thread) {
-    DeltaTask task =
-        delta_task(layer, index / batch.slots, batch.steps_of(index % batch.slots), thread);
+    DeltaTask task = delta_task(layer, index / batch.slots, steps[index % batch.slots], thread);
     task.rows = rows, task.output = output, task.output_stride = size_t(heads) * shape_.value_dim;
     cpu_->kernels.delta_rule(task);
   });

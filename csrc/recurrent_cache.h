@@ -40,7 +40,7 @@ class RecurrentCache {
   ConvTask conv_task(int layer, int block, std::span<const RecurrentStep> steps) const;
   DeltaTask delta_task(int layer, int head, std::span<const RecurrentStep> steps, int thread) const;
   int conv_blocks() const { return ceil_div(shape_.channels, kConvChannels); }
-  size_t tile_floats() const { return size_t(shape_.key_dim) * kGroup; }
+  size_t scratch_floats() const { return size_t(1 + kMaxTreeRows) * shape_.key_dim * kGroup; }
   void reserve_scratch(int tokens);
 
   std::shared_ptr<Cpu> cpu_;

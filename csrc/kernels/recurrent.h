@@ -83,6 +83,9 @@ void prepare_delta_row(const DeltaLayout& at, const float* qkv, const float* gat
 // vectors give the four running sums that hide a multiply-add's latency.
 constexpr int kTileVectors = 2, kTileColumns = kTileVectors * kLanes;
 
+// The next tile is fetched over this many sweeps, at about the pace of memory.
+constexpr int kAheadSweeps = 4, kAheadBytes = kTileColumns * sizeof(float) / kAheadSweeps;
+
 struct Readout {
   Floats by_key[kTileVectors], by_query[kTileVectors];
 };
@@ -91,10 +94,12 @@ struct Readout {
 template <bool kUpdates, bool kReads>
 __attribute__((noinline)) Readout sweep(const float* from, float* to, int key_dim, float decay,
                                         const float* key, const Floats* deltas,
-                                        const float* next_key, const float* next_query) {
+                                        const float* next_key, const float* next_query,
+                                        uintptr_t ahead) {
   Floats delta[kTileVectors] = {}, by_key[kTileVectors] = {}, by_query[kTileVectors] = {};
   for (int v = 0; kUpdates && v < kTileVectors; ++v) delta[v] = deltas[v];
   _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < key_dim; ++i) {
+    if (kUpdates) __builtin_prefetch(reinterpret_cast<const void*>(ahead + i * kAheadBytes), 0, 2);
     // Before the stores, which the compiler must assume to change them.
     const Floats own = splat(kUpdates ? key[i] : 0), next = splat(kReads ? next_key[i] : 0),
                  query = splat(kReads ? next_query[i] : 0);
@@ -133,9 +138,18 @@ void delta_rule(const DeltaTask& task) {
   };
   for (int column = 0; column < at.value_dim; column += kTileColumns) {
     float* const tiles = task.states + column * key_dim;
+    const auto tile_of = [&](int state) {
+      return state < task.state_count
+                 ? tiles + state * task.state_stride
+                 : task.scratch + size_t(1 + state - task.state_count) * tile_floats;
+    };
     const int values = task.head * at.value_dim + column;
     const float* state = nullptr;
     Readout sums{};
+    const int first = task.steps == task.end ? 0 : larger(task.steps->load, 0);
+    const uintptr_t next_tile = reinterpret_cast<uintptr_t>(tiles + first * task.state_stride) +
+                                tile_floats * sizeof(float);
+    int sweeps = 0;
     for (const RecurrentStep* step = task.steps; step != task.end; ++step) {
       if (task.end - step > 2) {  // a prompt's rows lie too far apart for the processor to foresee
         const float *later = row_of(step + 2), *query = query_of(step + 2);
@@ -152,9 +166,9 @@ void delta_rule(const DeltaTask& task) {
       const float *row = row_of(step), *key = row + keys;
       if (step->load != kCarry) {
         if (step->load == kZeros) __builtin_memset(task.scratch, 0, tile_floats * sizeof(float));
-        state = step->load == kZeros ? task.scratch : tiles + step->load * task.state_stride;
-        sums =
-            sweep<false, true>(state, nullptr, key_dim, 0, nullptr, nullptr, key, query_of(step));
+        state = step->load == kZeros ? task.scratch : tile_of(step->load);
+        sums = sweep<false, true>(state, nullptr, key_dim, 0, nullptr, nullptr, key, query_of(step),
+                                  0);
       }
       const float decay = row[at.decays + task.head], beta = row[at.betas + task.head];
       Floats delta[kTileVectors];
@@ -168,13 +182,16 @@ void delta_rule(const DeltaTask& task) {
                                 sums.by_query[v] * decay),
                    left);
       }
-      float* updated = step->save < 0 ? task.scratch : tiles + step->save * task.state_stride;
+      const uintptr_t ahead = next_tile + sweeps * key_dim * kAheadBytes;
+      float* updated = step->save < 0 ? task.scratch : tile_of(step->save);
       if (step + 1 != task.end && step[1].load == kCarry)
         sums = sweep<true, true>(state, updated, key_dim, decay, key, delta,
-                                 row_of(step + 1) + keys, query_of(step + 1));
+                                 row_of(step + 1) + keys, query_of(step + 1), ahead);
       else if (step->save >= 0)
-        sweep<true, false>(state, updated, key_dim, decay, key, delta, nullptr, nullptr);
+        sweep<true, false>(state, updated, key_dim, decay, key, delta, nullptr, nullptr, ahead);
       state = updated;
+      if (step + 1 != task.end && step[1].load == kCarry)
+        sweeps = smaller(sweeps + 1, kAheadSweeps - 1);
     }
   }
 }
