@@ -27,6 +27,7 @@ HYBRID_ARCHITECTURES = {
     "lfm2": "lfm2",
     "lfm2_moe": "lfm2moe",
 }
+CONVERTED = ARCHITECTURES | HYBRID_ARCHITECTURES
 _QWEN_MTP = {
     "mtp.fc": "eh_proj",
     "mtp.pre_fc_norm_embedding": "enorm",
@@ -137,7 +138,7 @@ def convert(folder, pre="gpt-2"):
     config = json.loads((folder / "config.json").read_text())
     rope = config.get("rope_parameters", {})
     config |= rope.get("full_attention", rope)
-    architecture = (ARCHITECTURES | HYBRID_ARCHITECTURES)[config["model_type"]]
+    architecture = CONVERTED[config["model_type"]]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     head_layers = config.get("num_nextn_predict_layers", 0) if architecture == "glm4moe" else 0
     weights = _weights(folder)
