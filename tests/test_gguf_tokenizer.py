@@ -9,6 +9,7 @@ from forerun.models.loader import open_checkpoint
 from forerun.text import Tokenizer
 from harness import plain_llm
 from tiny_gguf import convert
+from tiny_models import write_tiny
 
 GGML = "tokenizer.ggml."
 SCORES = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -2, "bc": -1, "▁a": -3, "▁ab": -4, "abc": -5}
@@ -158,6 +159,9 @@ def test_templates_see_the_named_tokens(opened):
         ("llama-bpe", "IT|'S| aB| |123|45|(x|);\n|/"),
         ("glm4", "IT|'S| aB| |123|45|(x|);\n|/"),
         ("qwen2", "IT|'S| aB| |1|2|3|4|5|(x|);\n|/"),
+        ("dbrx", "IT|'S| aB| |123|45|(x|);\n|/"),
+        ("gpt-4o", "IT'S| a|B|'x| |123|45|(x|);\n/"),
+        ("deepseek-v3", "IT|'S| aB| |123|45|(x|);\n|/|日本の|a| |123| +_"),
         ("tekken", "IT|'S| a|B| |1|2|3|4|5|(x|);\n/"),
     ],
 )
@@ -188,6 +192,22 @@ def test_sentencepiece_merges_by_score(opened, keys, text, pieces):
     ids = tokenizer.encode(text)
     assert " ".join(PIECES[id][0] for id in ids) == pieces
     assert tokenizer.decode(ids) == text
+
+
+def test_gemma4_merges_in_the_stated_order_and_always_has_a_bos(opened):
+    keys = {"model": "gemma4", "pre": None, "merges": ["a b", "▁ ab"], "add_bos_token": False}
+    tokenizer = Tokenizer(opened(**SENTENCEPIECE | keys).files)
+    ids = tokenizer.encode("abc abé")
+    assert " ".join(PIECES[id][0] for id in ids) == "<s> ab c ▁ab <0xC3> <0xA9>"
+    assert tokenizer.decode(ids) == "abc abé"
+
+
+def test_phi3_tokens_swallow_the_space_after_them(tmp_path):
+    model = convert(write_tiny("phi3", tmp_path))
+    model.keys |= {GGML + key: value for key, value in SENTENCEPIECE.items()}
+    tokenizer = Tokenizer(open_checkpoint(str(model.write(tmp_path / "m.gguf"))).files)
+    ids = tokenizer.encode("<think>\n ab<s>\n", False)
+    assert " ".join(PIECES[id][0] for id in ids) == "<think> ▁ab <s> ▁ <0x0A>"
 
 
 def test_only_ordinary_tokens_must_agree_with_the_source(opened, tiny):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from forerun import LLM, ModelError
 from harness import plain_llm
 from test_source import NAME, hub  # noqa: F401
-from tiny_gguf import CONVERTED, convert
+from tiny_gguf import convert
 from tiny_heads import edit_config, edit_tensors, write_with_mtp
 from tiny_models import FAMILIES, write_tiny
 
@@ -39,9 +39,7 @@ def unused(tensors):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_whole_model_gets_no_notice(tmp_path, notices, family):
     folder = write_tiny(family, tmp_path)
-    assert notices(folder) == []
-    if family in CONVERTED:
-        assert notices(convert(folder).write(tmp_path / "m.gguf")) == []
+    assert notices(folder) == notices(convert(folder).write(tmp_path / "m.gguf")) == []
 
 
 def test_an_adapter_beside_the_weights(folder, notices, hub):  # noqa: F811

@@ -27,7 +27,14 @@ HYBRID_ARCHITECTURES = {
     "lfm2": "lfm2",
     "lfm2_moe": "lfm2moe",
 }
-CONVERTED = ARCHITECTURES | HYBRID_ARCHITECTURES
+NEWER_ARCHITECTURES = {
+    "phi3": "phi3",
+    "gpt_oss": "gpt-oss",
+    "ministral3": "mistral3",
+    "deepseek_v3": "deepseek2",
+    "glm4_moe_lite": "deepseek2",
+    "gemma4_text": "gemma4",
+}
 _QWEN_MTP = {
     "mtp.fc": "eh_proj",
     "mtp.pre_fc_norm_embedding": "enorm",
@@ -46,7 +53,7 @@ _KEYS = {
     "attention.sliding_window": ["sliding_window"],
     "rope.freq_base": ["rope_theta"],
     "expert_count": ["num_experts", "num_local_experts", "moe_num_experts", "n_routed_experts"],
-    "expert_used_count": ["num_experts_per_tok", "moe_k"],
+    "expert_used_count": ["num_experts_per_tok", "moe_k", "top_k_experts"],
     "expert_feed_forward_length": ["moe_intermediate_size"],
     "expert_shared_count": ["n_shared_experts"],
     "expert_group_count": ["n_group"],
@@ -65,6 +72,12 @@ _KEYS = {
     "ssm.group_count": ["linear_num_key_heads"],
     "ssm.time_step_rank": ["linear_num_value_heads"],
     "shortconv.l_cache": ["conv_L_cache"],
+    "attention.temperature_scale": ["llama_4_scaling_beta"],
+    "attention.q_lora_rank": ["q_lora_rank"],
+    "attention.kv_lora_rank": ["kv_lora_rank"],
+    "attention.shared_kv_layers": ["num_kv_shared_layers"],
+    "embedding_length_per_layer_input": ["hidden_size_per_layer_input"],
+    "rope.scaling.yarn_truncate": ["truncate"],
 }
 
 
@@ -91,8 +104,10 @@ class Gguf:
     def fuse(self, fused, *parts):
         """Lays the parts one under another, in each layer that has them."""
         for first in [name for name in self.tensors if name.endswith(f".{parts[0]}.weight")]:
-            rows = [self.tensors.pop(first.replace(parts[0], part)) for part in parts]
-            self.tensors[first.replace(parts[0], fused)] = np.concatenate(rows, -2)
+            names = [first.replace(parts[0], part) for part in parts]
+            if all(name in self.tensors for name in names):
+                rows = [self.tensors.pop(name) for name in names]
+                self.tensors[first.replace(parts[0], fused)] = np.concatenate(rows, -2)
         return self
 
     def dequantized(self):
@@ -138,10 +153,16 @@ def convert(folder, pre="gpt-2"):
     config = json.loads((folder / "config.json").read_text())
     rope = config.get("rope_parameters", {})
     config |= rope.get("full_attention", rope)
-    architecture = CONVERTED[config["model_type"]]
+    architecture = (ARCHITECTURES | HYBRID_ARCHITECTURES | NEWER_ARCHITECTURES)[
+        config["model_type"]
+    ]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     head_layers = config.get("num_nextn_predict_layers", 0) if architecture == "glm4moe" else 0
     weights = _weights(folder)
+    if architecture == "deepseek2":
+        head_layers = int(any(".eh_proj." in name for name in weights))
+    if architecture in NEWER_ARCHITECTURES.values():
+        weights = dict(pair for it in weights.items() for pair in _taken_apart(*it, config))
     if "linear_num_key_heads" in config:
         head_layers = int("mtp.fc.weight" in weights)
         weights = _as_qwen_hybrid(weights, config, tiled=architecture != "qwen3next")
@@ -160,6 +181,8 @@ def convert(folder, pre="gpt-2"):
         }
     tensors = _tensors(weights, architecture, own["block_count"], head_dim)
     own |= _hybrid_keys(architecture, config, tensors, head_layers)
+    own |= _newer_keys(architecture, config)
+    tensors |= _rope_tensors(architecture, config)
     if config.get("rope_type") == "llama3":
         tensors["rope_freqs.weight"] = _llama3_divisors(config, head_dim)
     keys = {f"{architecture}.{key}": value for key, value in own.items()}
@@ -207,6 +230,88 @@ def _hybrid_keys(architecture, config, tensors, head_layers):
         "full_attention_interval": 4,
         "rope.dimension_sections": None if architecture == "qwen3next" else [2, 1, 1, 0],
     }
+
+
+def _newer_keys(architecture, config):
+    multiplier = "rope.scaling.yarn_log_multiplier"
+    match architecture:
+        case "phi3":
+            original = config["original_max_position_embeddings"]
+            stretch = np.log(config["max_position_embeddings"] / original) / np.log(original)
+            gain = float(np.sqrt(1 + stretch)) if "long_factor" in config else None
+            return {
+                "rope.scaling.original_context_length": original,
+                "rope.scaling.attn_factor": gain,
+            }
+        case "gpt-oss":
+            return {"expert_feed_forward_length": config["intermediate_size"]}
+        case "mistral3":
+            return {multiplier: config.get("mscale_all_dim")}
+        case "deepseek2":
+            rotated, rank = config["qk_rope_head_dim"], config["kv_lora_rank"]
+            return {
+                "attention.head_count_kv": 1,
+                "attention.key_length": rank + rotated,
+                "attention.value_length": rank,
+                "attention.key_length_mla": config["qk_nope_head_dim"] + rotated,
+                "attention.value_length_mla": config["v_head_dim"],
+                "rope.dimension_count": rotated,
+                multiplier: config.get("mscale_all_dim", 0) / 10 or None,
+            }
+        case "gemma4":
+            return _gemma4_keys(config)
+    return {}
+
+
+def _gemma4_full(config):
+    return config | next(iter(config["per_layer_config"].values()))
+
+
+def _gemma4_keys(config):
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    full, width = _gemma4_full(config), config["intermediate_size"]
+    wide = config["num_kv_shared_layers"] * config["use_double_wide_mlp"]
+    sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+    return {
+        **dict.fromkeys(sizes, full["head_dim"]),
+        **{f"{key}_swa": config["head_dim"] for key in sizes},
+        "attention.sliding_window_pattern": slides,
+        "attention.head_count_kv": [
+            (config if it else full)["num_key_value_heads"] for it in slides
+        ],
+        "feed_forward_length": [width] * (len(slides) - wide) + [2 * width] * wide,
+        "final_logit_softcapping": config["final_logit_softcapping"],
+    }
+
+
+def _rope_tensors(architecture, config):
+    if architecture == "gemma4":
+        pairs = _gemma4_full(config)["head_dim"] // 2
+        turns = np.arange(pairs) < int(pairs * config["partial_rotary_factor"])
+        return {"rope_freqs.weight": np.where(turns, 1, 1e30).astype(np.float32)}
+    kinds = ("short", "long") if "long_factor" in config else ()
+    return {f"rope_factors_{it}.weight": np.float32(config[f"{it}_factor"]) for it in kinds}
+
+
+def _taken_apart(name, weights, config):
+    """The tensors that the converter makes of one, under names that the package knows."""
+    if name.endswith("kv_b_proj.weight"):
+        heads = weights.reshape(config["num_attention_heads"], -1, weights.shape[1])
+        keys, values = np.split(heads, [config["qk_nope_head_dim"]], 1)
+        yield name.replace("kv_b", "k_b"), keys.swapaxes(1, 2)
+        yield name.replace("kv_b", "v_b"), values
+    elif config["model_type"] == "gpt_oss" and ".experts." in name:
+        prefix, parts, suffix = re.fullmatch(r"(.*\.)(\w+)_proj(_bias)?", name).groups()
+        weights, parts = weights if suffix else weights.swapaxes(1, 2), parts.split("_")
+        for at, part in enumerate(parts):
+            own = weights[:, at :: len(parts)]
+            yield f"{prefix}{part}_proj.{'bias' if suffix else 'weight'}", own
+    elif name.endswith("router.scale"):
+        yield name.replace("router.scale", "router.proj.scale"), weights
+    elif name.endswith("per_expert_scale"):
+        yield name.replace("router.per_expert_scale", "experts.down_proj.scale"), weights
+    else:
+        yield name if name.endswith((".weight", "bias")) else f"{name}.weight", weights
 
 
 def _weights(folder):
@@ -261,6 +366,7 @@ def _name_map(architecture, layers):
     # No one table of the package has all that these models' layers may hold.
     qwen = ["qwen35", "qwen35moe", "qwen3next"]
     tables = [*qwen, "glm4moe"] if architecture in qwen else [architecture]
+    tables += ["glm4moe"] if architecture == "deepseek2" else []
     tables += ["lfm2"] if architecture == "lfm2moe" else []
     kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(kinds[tables[0]], layers)
@@ -278,7 +384,7 @@ def _tensors(source, architecture, layers, head_dim):
             name = name.removeprefix("model.")
         if weights.ndim == 3 or "shared_expert_gate" in name:
             weights = weights.squeeze()
-        if architecture == "llama" and re.search("[qk]_proj", name):
+        if architecture in ("llama", "mistral3") and re.search("[qk]_proj", name):
             halves = weights.reshape(-1, 2, head_dim // 2, *weights.shape[1:])
             weights = halves.swapaxes(1, 2).reshape(weights.shape)
         if architecture == "gemma3" and name.endswith("norm.weight"):
@@ -288,9 +394,10 @@ def _tensors(source, architecture, layers, head_dim):
         else:
             tensors[name] = weights
     tensors |= {name: np.stack([each[at] for at in sorted(each)]) for name, each in experts.items()}
-    stored = {names.get_name(name, (".weight", ".bias")): each for name, each in tensors.items()}
+    suffixes = (".weight", ".bias", ".scale")
+    stored = {names.get_name(name, suffixes): each for name, each in tensors.items()}
     assert None not in stored
-    if architecture == "glm4moe":
+    if architecture in ("glm4moe", "gpt-oss"):
         return {name.replace("ffn_norm", "post_attention_norm"): stored[name] for name in stored}
     return stored
 

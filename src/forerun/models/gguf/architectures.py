@@ -1,15 +1,15 @@
 """The config.json that a GGUF's keys and tensors imply."""
 
-import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from forerun.errors import ModelError
-from forerun.models.gguf import hybrids, names
+from forerun.models.gguf import families, hybrids, names
 from forerun.models.gguf.layout import Layout, Placed
 from forerun.models.gguf.metadata import SIGMOID, SOFTMAX, Metadata
 from forerun.models.gguf.names import Names
+from forerun.models.gguf.rope import rope_parameters
 
 Config = dict[str, Any]
 
@@ -24,8 +24,6 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "decision.type": (),
     "pooling_type": (0,),
 }
-# llama.cpp's converter may write these, but it runs every architecture below with these values.
-_FIXED_YARN = {"yarn_attn_factor": 1, "yarn_ext_factor": 1, "yarn_log_multiplier": 0}
 
 
 class Architecture(NamedTuple):
@@ -33,6 +31,7 @@ class Architecture(NamedTuple):
     names: Names
     interleaves_heads: bool = False
     has_rope_sections: bool = False
+    keeps_mxfp4: bool = False
 
 
 def translate(layout: Layout) -> tuple[Architecture, Config]:
@@ -47,6 +46,11 @@ def translate(layout: Layout) -> tuple[Architecture, Config]:
         keys.only("rope.dimension_sections")
     config = _common(keys, layout) | architecture.own_config(keys, layout)
     # Some architectures give these for each layer, or have no use for them.
+    if "head_dim" not in config:
+        config["head_dim"] = keys.head_dim()
+        keys.only("attention.value_length", config["head_dim"])
+    if "rope_parameters" not in config:
+        config["rope_parameters"] = rope_parameters(keys, layout, config["head_dim"])
     if "num_key_value_heads" not in config:
         heads = config["num_attention_heads"]
         config["num_key_value_heads"] = keys.integer("attention.head_count_kv", heads)
@@ -63,8 +67,6 @@ def translate(layout: Layout) -> tuple[Architecture, Config]:
 
 def _common(keys: Metadata, layout: Layout) -> Config:
     hidden, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
-    head_dim = keys.integer("attention.key_length", max(hidden // heads, 1))
-    keys.only("attention.value_length", head_dim)
     head_layers = keys.integer("nextn_predict_layers", 0, least=0)
     return {
         "vocab_size": layout.tensor("token_embd.weight").shape[0],
@@ -73,50 +75,9 @@ def _common(keys: Metadata, layout: Layout) -> Config:
         "num_hidden_layers": keys.integer("block_count", least=head_layers + 1) - head_layers,
         "num_nextn_predict_layers": head_layers,
         "num_attention_heads": heads,
-        "head_dim": head_dim,
         "max_position_embeddings": keys.integer("context_length"),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "attention_bias": bool(_first(layout, names.ATTENTION_BIASES)),
-        "rope_parameters": _rope(keys.under("rope"), layout, head_dim),
-    }
-
-
-def _rope(keys: Metadata, layout: Layout, head_dim: int) -> Config:
-    turning = keys.integer("dimension_count", head_dim)
-    share = turning / head_dim
-    if int(share * head_dim) < turning:  # rounding would lose a dimension
-        share = math.nextafter(share, 1)
-    rope: Config = {
-        "rope_theta": keys.number("freq_base", 10_000.0),
-        "partial_rotary_factor": share,
-    }
-    if names.ROPE_DIVISORS in layout.tensors:
-        divisors = layout.peek(names.ROPE_DIVISORS, turning // 2).tolist()
-        if not all(0 < divisor < math.inf for divisor in divisors):
-            raise ModelError(f"{layout.name}: {names.ROPE_DIVISORS} must be positive numbers")
-        rope["frequency_divisors"] = tuple(divisors)
-    scaling = keys.under("scaling")
-    scaling.only("type", "none", "linear", "yarn")
-    rope["gguf_attn_factor"] = scaling.number("attn_factor", 1.0)
-    if not rope["gguf_attn_factor"]:
-        raise scaling.refusal("attn_factor", "must be above 0")
-    kind = scaling.text("type", "linear")
-    factor = scaling.number("factor", keys.number("scale_linear", 0.0))  # its older name
-    if kind == "none" or not factor:
-        return rope
-    ignored = [key for key, value in _FIXED_YARN.items() if scaling.differs(key, value)]
-    if kind == "yarn" and ignored:
-        logging.getLogger("forerun").warning(
-            "%s: ignoring its %s, as llama.cpp does", layout.name, " and ".join(ignored)
-        )
-    return rope | {
-        "rope_type": kind,
-        "factor": factor,
-        "original_max_position_embeddings": scaling.integer("original_context_length", 0, 0)
-        or None,
-        "beta_fast": scaling.number("yarn_beta_fast", 0.0) or None,
-        "beta_slow": scaling.number("yarn_beta_slow", 0.0) or None,
-        "truncate": scaling.flag("yarn_truncate", True),
     }
 
 
@@ -183,18 +144,9 @@ def _ernie_moe(keys: Metadata, layout: Layout) -> Config:
 
 def _glm_moe(keys: Metadata, layout: Layout) -> Config:
     keys.only("expert_gating_func", 0, SIGMOID)
-    return {
+    return families.sigmoid_experts(keys) | {
         "architectures": ["Glm4MoeForCausalLM"],
         "use_qk_norm": bool(_first(layout, names.HEAD_NORMS)),
-        "n_routed_experts": keys.integer("expert_count"),
-        "num_experts_per_tok": keys.integer("expert_used_count"),
-        "moe_intermediate_size": keys.integer("expert_feed_forward_length"),
-        "n_shared_experts": keys.integer("expert_shared_count", least=0),
-        "first_k_dense_replace": keys.integer("leading_dense_block_count", 0, least=0),
-        "norm_topk_prob": keys.flag("expert_weights_norm", False),
-        "routed_scaling_factor": keys.number("expert_weights_scale", 0.0) or 1.0,
-        "n_group": keys.integer("expert_group_count", 0, least=0) or 1,
-        "topk_group": keys.integer("expert_group_used_count", 0, least=0) or 1,
     }
 
 
@@ -202,7 +154,7 @@ def _gemma3(keys: Metadata, layout: Layout) -> Config:
     keys.only("final_logit_softcapping", 0)
     keys.only("attention.sliding_window_pattern", 6)
     hidden, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
-    head_dim = keys.integer("attention.key_length", max(hidden // heads, 1))
+    head_dim = keys.head_dim()
     window = keys.integer("attention.sliding_window", 0, least=0)
     return {
         "architectures": ["Gemma3ForCausalLM"],
@@ -211,7 +163,7 @@ def _gemma3(keys: Metadata, layout: Layout) -> Config:
         "sliding_window_pattern": 6 if window else 1,
         # No key holds it, and llama.cpp too knows the 27B model by its depth.
         "query_pre_attn_scalar": hidden // heads if keys.integer("block_count") == 62 else head_dim,
-        "rope_parameters": {"full_attention": _rope(keys.under("rope"), layout, head_dim)},
+        "rope_parameters": {"full_attention": rope_parameters(keys, layout, head_dim)},
         "rope_local_base_freq": keys.number("rope.freq_base_swa", 10_000.0),
     }
 
@@ -244,5 +196,16 @@ _ARCHITECTURES = {
     "lfm2": Architecture(hybrids.lfm2, Names(names.LFM2, (_QKV,), _LFM2_NORM)),
     "lfm2moe": Architecture(
         hybrids.lfm2_moe, Names(names.LFM2 | names.LFM2_EXPERTS, (_QKV,), _LFM2_NORM)
+    ),
+    "phi3": Architecture(families.phi3, Names(names.PHI, outside=names.LONGROPE_FACTORS)),
+    "gpt-oss": Architecture(
+        families.gpt_oss, Names(names.GPT_OSS, (_QKV, "attn_qkv.bias")), keeps_mxfp4=True
+    ),
+    "mistral3": Architecture(
+        families.mistral3, Names(names.DENSE, (_QKV,)), interleaves_heads=True
+    ),
+    "deepseek2": Architecture(families.deepseek2, Names(names.DEEPSEEK, (_GATE_UP,))),
+    "gemma4": Architecture(
+        families.gemma4, Names(names.GEMMA4, (_QKV, _GATE_UP), outside=names.PER_LAYER_INPUTS)
     ),
 }

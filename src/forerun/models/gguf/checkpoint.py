@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from forerun.models.gguf.architectures import translate
 from forerun.models.gguf.fusions import Part, fused_part
 from forerun.models.gguf.layout import FLOAT_TYPES, Layout, Placed, Type
 from forerun.models.gguf.metadata import Metadata
-from forerun.models.gguf.names import ROPE_DIVISORS, Stored
+from forerun.models.gguf.names import LONGROPE_FACTORS, ROPE_DIVISORS, Stored
 from forerun.models.gguf.vocabulary import Vocabulary
 from forerun.models.source import ModelFiles
 
@@ -86,7 +87,8 @@ class GgufCheckpoint(Checkpoint):
         self.read_from = files.found
         self.has_adapter = files.size(ADAPTER) is not None
         sizes = [(math.prod(each.shape), each.type) for each in layout.tensors.values()]
-        bits = sum(size * _LOADED_BITS.get(kind, _INT8_BITS) for size, kind in sizes)
+        loaded = _LOADED_BITS | ({Type.MXFP4: 4.5} if self._architecture.keeps_mxfp4 else {})
+        bits = sum(size * loaded.get(kind, _INT8_BITS) for size, kind in sizes)
         self.least_bits = bits / sum(size for size, _ in sizes)
 
     def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
@@ -100,7 +102,12 @@ class GgufCheckpoint(Checkpoint):
         )
 
     def unread(self) -> set[str]:
-        return self._layout.tensors.keys() - self._asked - {ROPE_DIVISORS}
+        return (
+            self._layout.tensors.keys() - self._asked - {ROPE_DIVISORS, *LONGROPE_FACTORS.values()}
+        )
+
+    def skip(self, names: Iterable[str]) -> None:
+        self._asked.update(stored.name for stored in map(self._stored_as, names) if stored)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         stored = self._stored_as(name)
@@ -125,17 +132,17 @@ class GgufCheckpoint(Checkpoint):
         name, first_row, rows = part or Part(stored.name, 0, shape[0])
         self._asked.add(name)
         placed = self._layout.tensor(name)
-        experts = () if stored.expert is None else (self._expert_count(),)
-        whole = (*experts, rows, *shape[1:])
+        stacked = () if stored.place is None else (self._count(stored.count_key),)
+        whole = (*stacked, rows, *shape[1:])
         # ERNIE stores a bias as a row, and the converter squeezes convolutions and gates.
         if _squeezed(placed.shape) != _squeezed(whole):
             raise self._layout.wrong_shape(name, whole)
-        before = placed._replace(shape=((stored.expert or 0) * rows + first_row, *shape[1:]))
+        before = placed._replace(shape=((stored.place or 0) * rows + first_row, *shape[1:]))
         return placed._replace(shape=shape, offset=placed.offset + before.bytes)
 
-    def _expert_count(self) -> int:
+    def _count(self, key: str) -> int:
         metadata = self._layout.metadata
-        return metadata.under(metadata.text("general.architecture")).integer("expert_count")
+        return metadata.under(metadata.text("general.architecture")).integer(key)
 
     def _open(self, tensor: Placed) -> StoredTensor:
         path = self._layout.files.find(tensor.file)

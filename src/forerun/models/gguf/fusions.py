@@ -17,6 +17,8 @@ def fused_part(name: str, stored: Container[str], settings: Settings) -> Part | 
     if name in stored or name.count(".") != 3:
         return None
     block, layer, own, suffix = name.split(".")
+    if sizes := settings.config.get("per_layer_config", {}).get(layer):
+        settings = Settings(settings.name, settings.config | sizes)
     fusion, parts = _fusion_of(own, settings)
     fused = f"{block}.{layer}.{fusion}.{suffix}"
     if fused not in stored:
@@ -28,13 +30,13 @@ def fused_part(name: str, stored: Container[str], settings: Settings) -> Part | 
 def _fusion_of(part: str, settings: Settings) -> tuple[str | None, dict[str, int]]:
     """Its name, and the rows of each part in order."""
     size = settings.integer
+    is_hybrid = "linear_num_value_heads" in settings.config  # Qwen's, whose queries hold a gate
     match part:
         case "attn_q" | "attn_k" | "attn_v":
-            is_gated = "linear_num_value_heads" in settings.config  # Qwen's queries hold a gate
-            queries = size("num_attention_heads") * size("head_dim") * (1 + is_gated)
+            queries = size("num_attention_heads") * size("head_dim") * (1 + is_hybrid)
             keys = size("num_key_value_heads") * size("head_dim")
             return "attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys}
-        case "attn_qkv" | "attn_gate":
+        case "attn_qkv" | "attn_gate" if is_hybrid:
             keys = size("linear_num_key_heads") * size("linear_key_head_dim")
             values = size("linear_num_value_heads") * size("linear_value_head_dim")
             return "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values}
@@ -42,6 +44,6 @@ def _fusion_of(part: str, settings: Settings) -> tuple[str | None, dict[str, int
             heads = size("linear_num_value_heads")
             return "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}
         case "ffn_gate_exps" | "ffn_up_exps":
-            width = size("moe_intermediate_size")
+            width = size("moe_intermediate_size", settings.config.get("intermediate_size"))
             return "ffn_gate_up_exps", {"ffn_gate_exps": width, "ffn_up_exps": width}
     return None, {}

@@ -7,8 +7,6 @@ from forerun.models.gguf.metadata import SIGMOID, SOFTMAX, Metadata
 
 Config = dict[str, Any]
 
-_MAX_LAYERS = 1 << 16  # bounds what a corrupt count can cost
-
 
 def qwen35(keys: Metadata, layout: Layout) -> Config:
     keys.only("expert_count", 0)
@@ -21,7 +19,7 @@ def qwen35_moe(keys: Metadata, layout: Layout) -> Config:
 
 def qwen3_next(keys: Metadata, layout: Layout) -> Config:
     config = _delta_net(keys) | _qwen_experts(keys)
-    dense = [at for at in range(_blocks(keys)) if f"blk.{at}.ffn_down.weight" in layout.tensors]
+    dense = [at for at in range(keys.blocks()) if f"blk.{at}.ffn_down.weight" in layout.tensors]
     return config | {"architectures": ["Qwen3NextForCausalLM"], "mlp_only_layers": dense}
 
 
@@ -47,7 +45,7 @@ def _delta_net(keys: Metadata) -> Config:
         "linear_value_head_dim": width // heads,
     }
     if "attention.recurrent_layers" in keys:  # it overrules the interval
-        blocks = _blocks(keys)
+        blocks = keys.blocks()
         depth = blocks - keys.integer("nextn_predict_layers", 0, least=0)
         recurrent = keys.numbers("attention.recurrent_layers", blocks)[:depth]
         config["layer_types"] = ["linear_attention" if it else "full_attention" for it in recurrent]
@@ -93,7 +91,7 @@ def lfm2_moe(keys: Metadata, layout: Layout) -> Config:
 def _lfm2(keys: Metadata) -> Config:
     keys.only("attention.sliding_window", 0)
     keys.only("nextn_predict_layers", 0)
-    kv_heads = keys.integer_per_layer("attention.head_count_kv", _blocks(keys))
+    kv_heads = keys.integer_per_layer("attention.head_count_kv", keys.blocks())
     if len(set(kv_heads) - {0}) != 1:
         raise keys.refusal(
             "attention.head_count_kv", "must have one value for all layers of attention"
@@ -104,9 +102,3 @@ def _lfm2(keys: Metadata) -> Config:
         "conv_L_cache": keys.integer("shortconv.l_cache"),
         "norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
     }
-
-
-def _blocks(keys: Metadata) -> int:
-    if (count := keys.integer("block_count")) > _MAX_LAYERS:
-        raise keys.refusal("block_count", f"is {count}; the limit is {_MAX_LAYERS}")
-    return count

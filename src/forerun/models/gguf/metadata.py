@@ -10,6 +10,7 @@ import numpy as np
 from forerun.errors import ModelError
 
 SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func, where 0 is the architecture's own
+_MAX_LAYERS = 1 << 16  # bounds what a corrupt count can cost
 
 
 class Metadata:
@@ -60,6 +61,15 @@ class Metadata:
         if not all(type(value) is int and value >= 0 for value in values):
             raise self.refusal(key, "must hold integers from 0")
         return values
+
+    def blocks(self) -> int:
+        if (count := self.integer("block_count")) > _MAX_LAYERS:
+            raise self.refusal("block_count", f"is {count}; the limit is {_MAX_LAYERS}")
+        return count
+
+    def head_dim(self) -> int:
+        usual = self.integer("embedding_length") // self.integer("attention.head_count")
+        return self.integer("attention.key_length", max(usual, 1))
 
     def differs(self, key: str, *usual: object) -> bool:
         """Whether a key is present with any other value."""

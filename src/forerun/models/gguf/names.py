@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 _TABLES = {"model.embed_tokens.weight": "token_embd.weight", "lm_head.weight": "output.weight"}
 ROPE_DIVISORS = "rope_freqs.weight"
+LONGROPE_FACTORS = {f"{kind}_factor": f"rope_factors_{kind}.weight" for kind in ("short", "long")}
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_EXPERT = re.compile(r"(mlp\.experts\.)(\d+)\.(.+)")
+_STACKED = re.compile(r"((?:mlp\.)?experts\.|self_attn\.[kv]_b_proj\.)(\d+)\.(.+)")
 _STORED_LAYER = re.compile(r"blk\.(\d+)\.(.+)")
 
 _ATTENTION = {
@@ -57,7 +58,8 @@ _MTP = _named(
         "shared_head.head": "nextn.shared_head_head",
     },
 )
-GLM = _POST_NORM | _MTP | {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+_ROUTER_BIAS = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+GLM = _POST_NORM | _MTP | _ROUTER_BIAS
 QWEN_HYBRID = (
     DENSE
     | HEAD_NORMS
@@ -94,6 +96,65 @@ LFM2 = (
     )
 )
 LFM2_EXPERTS = EXPERTS | {"mlp.expert_bias": "exp_probs_b.bias"}
+_FRAME = _named("weight", _NORMS | {"self_attn.o_proj": "attn_output", "mlp.down_proj": "ffn_down"})
+PHI = _FRAME | _named("weight", {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"})
+_BIASED = _ATTENTION | {"mlp.router": "ffn_gate_inp"} | _mlp("mlp.experts", "_exps")
+GPT_OSS = (
+    _named("weight", _NORMS | _BIASED)
+    | _named("bias", _BIASED)
+    | _POST_NORM
+    | {"self_attn.sinks": "attn_sinks.weight"}
+)
+_LATENT = {
+    "q_proj": "attn_q",
+    "q_a_proj": "attn_q_a",
+    "q_a_layernorm": "attn_q_a_norm",
+    "q_b_proj": "attn_q_b",
+    "kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "kv_a_layernorm": "attn_kv_a_norm",
+    "k_b_proj": "attn_k_b",
+    "v_b_proj": "attn_v_b",
+    "kv_b_proj": "attn_kv_b",  # both of them, in early files
+}
+DEEPSEEK = (
+    _FRAME
+    | _named("weight", _mlp("mlp") | {f"self_attn.{ours}": it for ours, it in _LATENT.items()})
+    | EXPERTS
+    | SHARED_EXPERTS
+    | _MTP
+    | _ROUTER_BIAS
+)
+GEMMA4 = (
+    DENSE
+    | HEAD_NORMS
+    | GEMMA
+    | _named("weight", _mlp("experts", "_exps"))
+    | _named(
+        "weight",
+        {
+            "router.proj": "ffn_gate_inp",
+            "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+            "post_feedforward_layernorm_1": "post_ffw_norm_1",
+            "post_feedforward_layernorm_2": "post_ffw_norm_2",
+            "per_layer_input_gate": "inp_gate",
+            "per_layer_projection": "proj",
+            "post_per_layer_input_norm": "post_norm",
+        },
+    )
+    | {
+        "layer_scalar": "layer_output_scale.weight",
+        "router.scale": "ffn_gate_inp.scale",
+        "router.per_expert_scale": "ffn_down_exps.scale",
+    }
+)
+PER_LAYER_INPUTS = _named(
+    "weight",
+    {
+        "model.embed_tokens_per_layer": "per_layer_token_embd",
+        "model.per_layer_model_projection": "per_layer_model_proj",
+        "model.per_layer_projection_norm": "per_layer_proj_norm",
+    },
+)
 
 # A GGUF stores Qwen's head as a further layer, under GLM's names.
 _QWEN_MTP = {
@@ -107,7 +168,8 @@ _QWEN_MTP = {
 
 class Stored(NamedTuple):
     name: str
-    expert: int | None = None  # its place in a tensor that holds all of a layer's experts
+    place: int | None = None  # in a tensor that holds all of a layer's experts or heads
+    count_key: str = "expert_count"  # gives how many those are
 
 
 class Names(NamedTuple):
@@ -116,26 +178,28 @@ class Names(NamedTuple):
     in_layers: Mapping[str, str]
     fused: Collection[str] = ()  # the fusions of them that a layer may hold instead
     final_norm: str = "output_norm.weight"
+    outside: Mapping[str, str] = {}  # its own tensors that belong to no layer
 
     def stored_as(self, name: str, depth: int) -> Stored | None:
         """`depth` leaves out the layers of an MTP head."""
         if name == "model.norm.weight":
             return Stored(self.final_norm)
-        if name in _TABLES:
-            return Stored(_TABLES[name])
+        if table := _TABLES.get(name) or self.outside.get(name):
+            return Stored(table)
         for ours, theirs in _QWEN_MTP.items():
             if name.startswith(ours):
                 name = f"model.layers.{depth}.{theirs}{name.removeprefix(ours)}"
         if not (layer := _LAYER.fullmatch(name)):
             return None
-        expert = _EXPERT.fullmatch(layer[2])
-        within = self.in_layers.get(expert[1] + expert[3] if expert else layer[2])
+        one = _STACKED.fullmatch(layer[2])
+        within = self.in_layers.get(one[1] + one[3] if one else layer[2])
         if within is None:
             return None
-        return Stored(f"blk.{layer[1]}.{within}", int(expert[2]) if expert else None)
+        count_key = "attention.head_count" if within.startswith("attn_") else "expert_count"
+        return Stored(f"blk.{layer[1]}.{within}", int(one[2]) if one else None, count_key)
 
     def is_known(self, stored: str, layers: int) -> bool:
         if layer := _STORED_LAYER.fullmatch(stored):
             is_named = layer[2] in self.in_layers.values() or layer[2] in self.fused
             return int(layer[1]) < layers and is_named
-        return stored in (ROPE_DIVISORS, self.final_norm, *_TABLES.values())
+        return stored in (ROPE_DIVISORS, self.final_norm, *_TABLES.values(), *self.outside.values())

@@ -25,11 +25,15 @@ def _by_pattern(
     words: str, numbers: str, after_symbols: str = r"\r\n", letters: str = r"\p{L}"
 ) -> list[Step]:
     symbols = rf" ?[^\s{letters}\p{{N}}]+[{after_symbols}]*"
-    pattern = rf"{words}|{numbers}|{symbols}|\s*[\r\n]+|\s+(?!\S)|\s+"
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return [split | {"invert": False}, byte_level(False)]
+    return _in_turn(f"{words}|{numbers}|{symbols}|{_SPACES}")
 
 
+def _in_turn(*patterns: str) -> list[Step]:
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    return [*(split | {"pattern": {"Regex": it}} for it in patterns), byte_level(False)]
+
+
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _CONTRACTIONS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WORDS = rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+"
@@ -37,6 +41,8 @@ _MARKED = r"\p{L}\p{M}"  # a combining mark stays in its word
 _MARKED_WORDS = f"{_CONTRACTIONS}|{_LEAD}[{_MARKED}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 
 _THREE_DIGITS = _by_pattern(_WORDS, r"\p{N}{1,3}")
 _LLAMA3 = Splitting(_THREE_DIGITS, whole_words=True, adds_bos=True)
@@ -49,6 +55,15 @@ SPLITTINGS = {
     "llama-v3": _LLAMA3,
     "lfm2": _LLAMA3,
     "smaug-bpe": Splitting(_THREE_DIGITS),
+    "dbrx": Splitting(_THREE_DIGITS),
+    "gpt-4o": Splitting(
+        _by_pattern(f"(?:{_CASED_WORDS}){_CONTRACTIONS}?", r"\p{N}{1,3}", r"\r\n/")
+    ),
+    "deepseek-v3": Splitting(
+        _in_turn(
+            r"\p{N}{1,3}", _HAN_AND_KANA, rf"{_DEEPSEEK_WORDS}| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
+        )
+    ),
     "tekken": Splitting(
         _by_pattern(_CASED_WORDS, r"\p{N}", r"\r\n/"), whole_words=True, adds_bos=True
     ),

@@ -12,6 +12,8 @@ from forerun.models.gguf.splitting import SPLITTINGS, Step, byte_level
 _SPACE = "▁"
 _LONGEST_PIECE = 512  # characters, in SentencePiece
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+# No key says so, but Phi-3's added tokens swallow the space after them, apart from these.
+_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _ROLES = {
     "bos_token": "bos",
     "eos_token": "eos",
@@ -26,7 +28,10 @@ class Vocabulary:
     def __init__(self, metadata: Metadata, max_tokens: int) -> None:
         self._templates = metadata.under("tokenizer")
         self._keys = keys = metadata.under("tokenizer.ggml")
-        keys.only("model", "gpt2", "llama")
+        keys.only("model", "gpt2", "llama", "gemma4")
+        self._is_gemma4 = keys.text("model") == "gemma4"  # SentencePiece's form, with its merges
+        is_phi = metadata.text("general.architecture", "") == "phi3"
+        self._strips = is_phi and keys.text("model") == "llama"
         self._is_byte_level = keys.text("model") == "gpt2"
         if self._is_byte_level:
             keys.only("pre", *SPLITTINGS)
@@ -70,19 +75,16 @@ class Vocabulary:
         ids |= self._added
         added = [
             {"id": id, "content": token, "special": self._types[id].item() in _SPECIAL}
-            | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+            | dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+            | {"rstrip": self._strips and token not in _UNSTRIPPED}
             for token, id in self._added.items()
         ]
         kind = self._byte_level if self._is_byte_level else self._sentencepiece
         return {"added_tokens": added, **kind(ids)}
 
     def _byte_level(self, ids: dict[str, int]) -> dict[str, Any]:
-        splitting, merges = SPLITTINGS[self._keys.text("pre")], self._keys.texts("merges")
-        for merge in merges:
-            left, _, right = merge.partition(" ")
-            if left not in ids or right not in ids or left + right not in ids:
-                raise self._keys.refusal("merges", f"has {merge[:80]!r}, which joins no tokens")
-        model = {"type": "BPE", "vocab": ids, "merges": merges}
+        splitting = SPLITTINGS[self._keys.text("pre")]
+        model = {"type": "BPE", "vocab": ids, "merges": self._stated_merges(ids)}
         return {
             "normalizer": {"type": "NFC"} if splitting.composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting.steps},
@@ -94,13 +96,14 @@ class Vocabulary:
     def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
         normalizers = [_replace(" ", _SPACE)]
         decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._keys.flag("add_space_prefix", True):
+        if self._keys.flag("add_space_prefix", not self._is_gemma4):
             normalizers.append({"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         unknown = (
             token for token, id in self._added.items() if self._types[id] == TokenType.UNKNOWN
         )
-        model = {"type": "BPE", "vocab": ids, "merges": self._merges_by_score(ids)}
+        merges = self._stated_merges(ids) if self._is_gemma4 else self._merges_by_score(ids)
+        model = {"type": "BPE", "vocab": ids, "merges": merges}
         fallback = {"byte_fallback": True, "fuse_unk": True, "unk_token": next(unknown, None)}
         return {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
@@ -108,6 +111,14 @@ class Vocabulary:
             "post_processor": self._framing(adds_bos=True),
             "decoder": {"type": "Sequence", "decoders": decoders},
         }
+
+    def _stated_merges(self, ids: dict[str, int]) -> list[str]:
+        merges = self._keys.texts("merges")
+        for merge in merges:
+            left, _, right = merge.partition(" ")
+            if left not in ids or right not in ids or left + right not in ids:
+                raise self._keys.refusal("merges", f"has {merge[:80]!r}, which joins no tokens")
+        return merges
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         """SentencePiece joins the neighbours that make the best token, however they divide it."""
@@ -127,7 +138,8 @@ class Vocabulary:
         special = {}
         for role, is_default, place in (("bos", adds_bos, 0), ("eos", False, 2)):
             id = self._id(role)
-            if id is not None and self._keys.flag(f"add_{role}_token", is_default):
+            is_needed = role == "bos" and self._is_gemma4  # its early files wrongly say no
+            if id is not None and (is_needed or self._keys.flag(f"add_{role}_token", is_default)):
                 frame.insert(place, {"SpecialToken": {"id": role, "type_id": 0}})
                 special[role] = {"id": role, "ids": [id], "tokens": [self._tokens[id]]}
         return {
