@@ -783,3 +783,8 @@ def test_any_schema_works_or_is_refused(families, name, schema, nested):
     assert family.constraint(plan).allowed([], []).any()
     [(_, arguments)] = gather(plan.parser(), [family.write(("f", {"a": 1}))]).calls
     assert json.loads(arguments) in [{"a": 1}, {"a": "1"}]
+
+
+def test_free_text_does_not_take_the_line_break_ahead_of_a_thought(families):
+    glm = families["glm"]
+    assert glm.allows(glm.plan(tools=[STRICT]), "\n<think>Hm.</think>\n" + glm.write(PARIS))

@@ -6,11 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from forerun.server import limits
-from forerun.server.conversation import ConversationOptions, Effort, Function, Toolbox, ToolMode
+from forerun.server.conversation import ConversationOptions, Function, Toolbox, ToolMode
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
 from forerun.server.options import ChoiceOptions, TextPart, TokenCount, TopLogprobs
 from forerun.server.wire import Json
+from forerun.text.tools import Effort
 
 
 class CalledFunction(Fields):

@@ -10,11 +10,9 @@ from forerun.server.errors import ApiError
 from forerun.server.fields import Fields
 from forerun.server.options import Options
 from forerun.server.wire import Json
-from forerun.text.tools import ChatPlan, Event, Reasoning, Tool, plan_chat
+from forerun.text.tools import ChatPlan, Effort, Event, Reasoning, Tool, plan_chat
 
 ToolMode = Literal["auto", "none", "required"]
-# A template can turn thinking off, but knows no degrees of it. "medium" is OpenAI's default.
-Effort = Literal["none", "medium"]
 
 CHAT_UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "add_special_tokens": (False,),
@@ -22,10 +20,6 @@ CHAT_UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     "documents": ([],),
 }
-
-
-def template_variables(given: Json | None, effort: Effort | None) -> Json:
-    return ({"enable_thinking": False} if effort == "none" else {}) | (given or {})
 
 
 class Function(Fields):
@@ -81,7 +75,8 @@ class ConversationOptions(Options):
             tool_choice=toolbox.choice,
             parallel=self.parallel_tool_calls is not False,
             output=self.output(),
-            template_kwargs=template_variables(self.chat_template_kwargs, effort),
+            template_kwargs=self.chat_template_kwargs,
+            effort=effort,
             add_generation_prompt=self.add_generation_prompt is not False,
         )
         params = self.sampling(structured_outputs=plan.constraint, **sampling)

@@ -7,11 +7,12 @@ from pydantic import Discriminator, Field, Tag
 
 from forerun.server import limits
 from forerun.server.chat_request import RefusalPart
-from forerun.server.conversation import ConversationOptions, Effort, Function, Toolbox, ToolMode
+from forerun.server.conversation import ConversationOptions, Function, Toolbox, ToolMode
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
 from forerun.server.options import Format, TokenCount, TopLogprobs
 from forerun.server.wire import Json
+from forerun.text.tools import Effort
 
 
 class Part(Fields):
@@ -164,6 +165,8 @@ class ResponseRequest(ConversationOptions):
         return "text.format", self.text.format if self.text else None
 
     def field_of(self, option: str | None) -> str | None:
+        if option == "reasoning_effort":
+            return "reasoning.effort"
         return "max_output_tokens" if option == "max_tokens" else super().field_of(option)
 
 

@@ -7,12 +7,12 @@ from forerun.config.checks import brief
 from forerun.engine.request import InputProcessor
 from forerun.server import limits, logprobs
 from forerun.server.chat_request import ChatToolChoice, ChatTools, Messages, toolbox_of
-from forerun.server.conversation import CHAT_UNSUPPORTED, Effort, ToolMode, template_variables
+from forerun.server.conversation import CHAT_UNSUPPORTED, ToolMode
 from forerun.server.errors import ApiError
 from forerun.server.fields import Many
 from forerun.server.options import Addressed, blaming
 from forerun.server.wire import Json
-from forerun.text.tools import plan_chat
+from forerun.text.tools import Effort, plan_chat
 
 
 class TokenizeRequest(Addressed):
@@ -66,6 +66,7 @@ def _chat_prompt(body: TokenizeRequest, processor: InputProcessor) -> str:
         [message.as_turn() for message in body.messages or ()],
         tools=toolbox.tools,
         tool_choice=toolbox.choice,
-        template_kwargs=template_variables(body.chat_template_kwargs, body.reasoning_effort),
+        template_kwargs=body.chat_template_kwargs,
+        effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt is not False,
     ).prompt

@@ -105,13 +105,20 @@ class Cursor:
 
         Where a tag is `due`, a text that ends inside one is taken to have been cut off there.
         """
+        tag = yield from self.before(sink, *tags, due=due)
+        if tag:
+            self.take(len(tag))
+        return tag
+
+    def before(self, sink: Sink, *tags: str, due: bool = False) -> Reading[str | None]:
+        """As `until`, but leaves the tag."""
         candidate = re.compile("|".join(re.escape(tag[0]) for tag in tags) or "(?!)")
         while (yield from self.peek()):
             match = candidate.search(self._text, self._at)
             sink(self.take((match.start() if match else len(self._text)) - self._at))
             if match:
                 for tag in tags:
-                    if (yield from self.accept(tag)):
+                    if (yield from self.sees(tag)):
                         return tag
                     if due and self.accept_cut_off(tag):
                         return None

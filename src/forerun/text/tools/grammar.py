@@ -8,12 +8,10 @@ from forerun import sandbox
 from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError
 from forerun.text.lark import rule_of
-from forerun.text.tools.formats import Format
+from forerun.text.tools.formats import Format, Framed
 from forerun.text.tools.formats.base import Callables
 from forerun.text.tools.rules import SPACES, Rules, containing, one_of, quote
 from forerun.text.tools.tool import Tool, enforceable_schema
-
-THINK, THINK_END = "<think>", "</think>"
 
 
 class Thinking(Enum):
@@ -34,6 +32,8 @@ class Layout:
     @property
     def is_plain(self) -> bool:
         """Whether the whole reply is content."""
+        if isinstance(self.format, Framed):
+            return False
         wrapped = self.format.answer_tags is not None and not self.exact_answer
         return not self.tools and self.thinking is Thinking.NONE and not wrapped
 
@@ -50,9 +50,10 @@ class Layout:
     @property
     def tags(self) -> list[str]:
         """The markup that the parser has to see."""
-        tags = [self.format.opener, *self.format.inner_tags] if self.tools else []
+        is_marked = self.tools or isinstance(self.format, Framed)
+        tags = [self.format.opener, *self.format.inner_tags] if is_marked else []
         if self.thinking is not Thinking.NONE:
-            tags += [THINK, THINK_END]
+            tags += self.format.thought_tags
         return [] if self.is_plain else [*tags, *(self.format.answer_tags or ())]
 
 
@@ -79,10 +80,15 @@ def _constraint(
         frozenset(name for name, tool in layout.tools.items() if tool.strict),
         layout.many_calls,
     )
+    if isinstance(layout.format, Framed):
+        answer = None if output is None else rules.rule(rule_of(output))
+        start = layout.format.reply_rule(rules, callables, answer, layout.must_call)
+        return StructuredOutputsParams(grammar=rules.grammar(start))
+    think = layout.format.thought_tags[0]
     mixed = output is None and not layout.must_call
     if mixed:
         # Free text must not swallow the start of a thought, which has rules of its own.
-        reserved = [f"{SPACES} {quote(THINK)}"] if layout.thinking is Thinking.POSSIBLE else []
+        reserved = [f"{SPACES} {quote(think)}"] if layout.thinking is Thinking.POSSIBLE else []
         gap, body = "", layout.format.mixed_rule(rules, callables, reserved)
     else:
         bodies = [layout.format.calls_rule(rules, callables)] if layout.tools else []
@@ -98,7 +104,10 @@ def _constraint(
     if layout.thinking is not Thinking.NONE:
         start = _thought_rule(rules, layout, callables, f"{gap} {body}", mixed)
     if layout.thinking is Thinking.POSSIBLE:
-        start = one_of([f"{newline}? {rules.tag(THINK)} {start}", body])
+        opening = f"{newline}? {rules.tag(think)}"
+        if mixed and think not in special_ids:  # or free text would take the line break
+            opening = one_of([rules.tag(think), rules.lazy(quote("\n" + think))])
+        start = one_of([f"{opening} {quote(layout.format.thought_label)} {start}", body])
     return StructuredOutputsParams(grammar=rules.grammar(start))
 
 
@@ -106,14 +115,15 @@ def _thought_rule(
     rules: Rules, layout: Layout, callables: Callables, after: str, mixed: bool
 ) -> str:
     """A reply from inside its thought. `after` is what follows the closing tag."""
+    think_end = layout.format.thought_tags[1]
     if not layout.call_ends_thought:
-        return f"{rules.text_through(THINK_END)} {after}"
+        return f"{rules.text_through(think_end)} {after}"
     opener = layout.format.opener
     calls = layout.format.opened_rule(rules, callables, mixed)
     return one_of(
         [
-            f"{rules.text_through(THINK_END, [containing(opener)])} {after}",
-            f"{rules.text_through(opener, [containing(THINK_END)])} {calls}",
+            f"{rules.text_through(think_end, [containing(opener)])} {after}",
+            f"{rules.text_through(opener, [containing(think_end)])} {calls}",
         ]
     )
 

@@ -31,6 +31,45 @@ def read_history(messages: object) -> list[Turn]:
     return turns
 
 
+def one_call_each(turns: list[Turn]) -> list[Turn]:
+    """Gives each call a message just ahead of its result. The first to come keeps the rest."""
+    adapted: list[Turn] = []
+    waiting: dict[str, Turn] = {}
+    beside: Turn = {}
+
+    def write(*calls: Turn) -> None:
+        for call in calls:
+            adapted.append({"role": "assistant", "content": "", **beside, "tool_calls": [call]})
+            beside.clear()
+
+    for turn in turns:
+        if turn["role"] != "tool":
+            write(*waiting.values())
+            waiting.clear()
+        elif call := waiting.pop(turn["tool_call_id"], None):
+            write(call)
+        if "tool_calls" not in turn:
+            adapted.append(turn)
+            continue
+        beside.update(turn)
+        for each in turn["tool_calls"]:
+            if same_id := waiting.pop(each["id"], None):
+                write(same_id)
+            waiting[each["id"]] = each
+    write(*waiting.values())
+    return adapted
+
+
+def text_as_reasoning(turn: Turn) -> Turn:
+    """For templates in which only a thought can stand ahead of a call."""
+    if "tool_calls" not in turn or not turn["content"]:
+        return turn
+    turn = dict(turn)
+    thoughts = [turn.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    thought = next((f"{each}\n\n" for each in thoughts if each), "")
+    return turn | {"content": "", "reasoning_content": thought + turn["content"]}
+
+
 def _read_call(call: object, where: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name), **function}, **rest}:

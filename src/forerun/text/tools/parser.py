@@ -1,7 +1,8 @@
 """Splits a reply into reasoning, content and calls while it streams."""
 
 from forerun.text.tools.cursor import Cursor, Reading
-from forerun.text.tools.grammar import THINK, THINK_END, Layout, Thinking
+from forerun.text.tools.formats import Framed
+from forerun.text.tools.grammar import Layout, Thinking
 from forerun.text.tools.reply import Content, Event, Reply
 
 
@@ -11,10 +12,14 @@ class ReplyParser:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._format = layout.format
+        self._think, self._think_end = layout.format.thought_tags
         self._cursor = Cursor()
         self._reply = Reply(layout.tools, layout.constrains_calls)
         is_exact = layout.exact_answer and not layout.must_call
-        self._reading = self._read_exact() if is_exact else self._read_free()
+        if isinstance(self._format, Framed):
+            self._reading = self._format.read_reply(self._cursor, self._reply, is_exact)
+        else:
+            self._reading = self._read_exact() if is_exact else self._read_free()
 
     def push(self, text: str) -> list[Event]:
         if self._layout.is_plain:
@@ -35,7 +40,7 @@ class ReplyParser:
         cursor, reply = self._cursor, self._reply
         thinks = self._layout.thinking is Thinking.BEGUN
         if self._layout.thinking is Thinking.POSSIBLE:
-            thinks = yield from cursor.accept_after_space(THINK)
+            thinks = yield from cursor.accept_after_space(self._think)
         if thinks:
             yield from self._read_thought()
             reply.prose.keep_leading = False
@@ -46,7 +51,8 @@ class ReplyParser:
         cursor, reply = self._cursor, self._reply
         thinks = self._layout.thinking is Thinking.BEGUN
         if self._layout.thinking is Thinking.POSSIBLE:
-            thinks = (yield from cursor.accept(THINK)) or (yield from cursor.accept("\n" + THINK))
+            thinks = yield from cursor.accept(self._think)
+            thinks = thinks or (yield from cursor.accept("\n" + self._think))
         if thinks:
             yield from self._read_thought()
             if reply.calls:
@@ -69,7 +75,10 @@ class ReplyParser:
     def _read_thought(self) -> Reading[None]:
         """Reads through the closing tag, or through the call that ends the thought."""
         cursor, reply, opener = self._cursor, self._reply, self._format.opener
-        tags = [THINK_END, opener] if self._layout.call_ends_thought else [THINK_END]
+        label = self._format.thought_label
+        if label and self._layout.thinking is Thinking.POSSIBLE:
+            _ = (yield from cursor.accept(label)) or cursor.accept_cut_off(label)
+        tags = [self._think_end, opener] if self._layout.call_ends_thought else [self._think_end]
         while (yield from cursor.until(reply.thought.write, *tags, due=True)) == opener:
             cursor.settle(keep=opener)
             yield from self._format.read_block(cursor, reply)
@@ -84,7 +93,7 @@ class ReplyParser:
         # After a call in a thought, only a closing tag can tell more thought from an answer.
         undecided: list[str] = []
         if in_thought := bool(reply.calls):
-            tags += [THINK, THINK_END]
+            tags += [self._think, self._think_end]
 
         def write(text: str) -> None:
             (undecided.append if in_thought else reply.prose.write)(text)
@@ -104,7 +113,7 @@ class ReplyParser:
                 write(cursor.settle())
             else:
                 met_markup, reply.prose.keep_leading = True, False
-                if tag == THINK_END:
+                if tag == self._think_end:
                     reply.thought.write("".join(undecided))
                     undecided, in_thought = [], False
         reply.prose.write("".join(undecided))

@@ -7,13 +7,14 @@ from typing import Any, Literal
 from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError
 from forerun.text.tokenizer import Tokenizer
-from forerun.text.tools.formats import recognise
-from forerun.text.tools.grammar import THINK, THINK_END, Layout, Thinking, reply_constraint
+from forerun.text.tools.formats import Format, recognise
+from forerun.text.tools.grammar import Layout, Thinking, reply_constraint
 from forerun.text.tools.history import read_history
 from forerun.text.tools.parser import ReplyParser
 from forerun.text.tools.tool import Tool, check_tools
 
 ToolChoice = Literal["auto", "none", "required"] | Tool
+Effort = Literal["none", "low", "medium", "high"]
 
 # Variables that the request's own fields set, and options of transformers that no template sees.
 _RESERVED_VARIABLES = frozenset(
@@ -44,6 +45,7 @@ def plan_chat(
     output: StructuredOutputsParams | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
+    effort: Effort | None = None,
 ) -> ChatPlan:
     """Plans the reply to `messages`, which are in the shape of OpenAI's chat API."""
     check_tools(tools)
@@ -57,6 +59,7 @@ def plan_chat(
     turns = read_history(messages)
     source = tokenizer.template.source(with_tools=bool(offered))
     call_format = recognise(source)
+    variables = dict(call_format.variables(_effort_variables(effort, source) | variables))
 
     def render(generation_prompt: bool) -> str:
         return call_format.prompt(
@@ -69,9 +72,13 @@ def plan_chat(
         )
 
     prompt = render(add_generation_prompt)
+    thinking = _thinking(call_format, source, prompt, lambda: render(False))
+    is_free = output is None and not must_call
+    if thinking is Thinking.NONE and is_free and call_format.reopens_thought:
+        thinking = Thinking.POSSIBLE
     layout = Layout(
         call_format,
-        _thinking(source, prompt, lambda: render(False)),
+        thinking,
         {tool.name: tool for tool in callable_tools},
         must_call=must_call,
         many_calls=parallel and not isinstance(tool_choice, Tool),
@@ -93,13 +100,27 @@ def _choose(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
     return () if choice == "none" else tools
 
 
-def _thinking(source: str, prompt: str, conversation: Callable[[], str]) -> Thinking:
-    if (THINK not in source and THINK_END not in source) or prompt.rstrip().endswith(THINK_END):
+def _effort_variables(effort: Effort | None, source: str) -> dict[str, Any]:
+    if effort in (None, "medium"):  # OpenAI's default stands for the template's
+        return {}
+    if effort == "none":
+        return {"enable_thinking": False}
+    if "reasoning_effort" not in source:
+        message = "this model's chat template has no levels of effort; use 'none' or 'medium'"
+        raise OptionError(message, "reasoning_effort")
+    return {"reasoning_effort": effort}
+
+
+def _thinking(
+    call_format: Format, source: str, prompt: str, conversation: Callable[[], str]
+) -> Thinking:
+    think, think_end = call_format.thought_tags
+    if (think not in source and think_end not in source) or prompt.rstrip().endswith(think_end):
         return Thinking.NONE
-    opened = prompt.rfind(THINK)
-    if opened <= prompt.rfind(THINK_END):
+    opened = prompt.rfind(think)
+    if opened <= prompt.rfind(think_end):
         return Thinking.POSSIBLE
     # A template may write the first words of the thought, but a tag in a message opens none.
-    if prompt.rstrip().endswith(THINK) or opened > conversation().rfind(THINK):
+    if prompt.rstrip().endswith(think) or opened > conversation().rfind(think):
         return Thinking.BEGUN
     return Thinking.POSSIBLE

@@ -65,6 +65,11 @@ def types_of(branches: list[Branch]) -> frozenset[str]:
     return frozenset(name for branch in branches for name in branch.types)
 
 
+def demands_of(schema: Mapping[str, Any]) -> set[str]:
+    """The keywords of a schema that limit its values."""
+    return set(_KEYWORDS & schema.keys())
+
+
 def branches_of(part: object, root: Mapping[str, Any]) -> list[Branch]:
     branches, waiting = [], [part]
     seen: set[object] = set()  # references may form a cycle
@@ -72,7 +77,7 @@ def branches_of(part: object, root: Mapping[str, Any]) -> list[Branch]:
         if (member := waiting.pop()) is False:
             continue
         schema = resolve(member, root)
-        keywords = _KEYWORDS & schema.keys()
+        keywords = demands_of(schema)
         only = min(keywords) if len(keywords) == 1 else ""
         inner = schema.get(only)
         if only == "$ref" and isinstance(inner, str) and inner not in seen:

@@ -2,16 +2,20 @@
 
 import re
 
-from forerun.text.tools.formats.base import Format
+from forerun.text.tools.formats.base import Format, Framed
+from forerun.text.tools.formats.deepseek import OPENER as DEEPSEEK_OPENER
+from forerun.text.tools.formats.deepseek import DeepSeek
+from forerun.text.tools.formats.gemma import Gemma
 from forerun.text.tools.formats.generic import Generic
 from forerun.text.tools.formats.glm import Glm
+from forerun.text.tools.formats.harmony import Harmony
 from forerun.text.tools.formats.hermes import Ernie, Hermes
 from forerun.text.tools.formats.lfm import Lfm
 from forerun.text.tools.formats.llama import Llama
-from forerun.text.tools.formats.mistral import MistralArray, MistralNamed
+from forerun.text.tools.formats.mistral import MistralArray, MistralNamed, MistralThinking
 from forerun.text.tools.formats.xml import Xml
 
-__all__ = ["Format", "recognise"]
+__all__ = ["Format", "Framed", "recognise"]
 
 
 def recognise(source: str) -> Format:
@@ -19,12 +23,21 @@ def recognise(source: str) -> Format:
     # The first of LFM2's templates write no calls, so only their list of tools tells.
     if "List of tools: " in source and "<tool_call>" not in source:
         return Lfm(writes_calls="tool_calls" in source)
+    if all(tag in source for tag in ("<|start|>", "<|channel|>", "<|message|>")):
+        return Harmony()
+    if "<|tool_call>" in source:
+        return Gemma()
+    # Earlier templates, as on R1's distillations, cannot write a call in a message with content.
+    if re.search(rf"content('\])? \+ '{DEEPSEEK_OPENER}", source):
+        encodes = re.search(r"arguments('\])?\s*\|\s*tojson", source)
+        return DeepSeek(fenced="```json" in source, takes_text=not encodes)
     if not re.search(r"\btools\b", source) or "tool_calls" not in source:
         return Generic()
     if "<arg_key>" in source:
         return Glm(newline="" if "</arg_key><arg_value>" in source else "\n")
     if "[TOOL_CALLS]" in source:
-        return MistralNamed("[CALL_ID]" in source) if "[ARGS]" in source else MistralArray()
+        named = MistralThinking if "[THINK]" in source else MistralNamed
+        return named("[CALL_ID]" in source) if "[ARGS]" in source else MistralArray()
     if all(tag in source for tag in ("<tool_call>", "<function=", "<parameter=")):
         return Xml(after_thought=_breaks_after("</think>", source))
     if "<tool_call>" in source and "<function=" not in source:

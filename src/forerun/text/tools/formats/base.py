@@ -31,6 +31,9 @@ class Format(ABC):
     inner_opener: str | None = None  # follows `opener`, and begins a call without it too
     inner_tags: tuple[str, ...] = ()
     between_blocks: str | None = "\n"  # None where one block holds all the calls
+    thought_tags = ("<think>", "</think>")
+    thought_label = ""  # follows the opening tag, and is no part of the thought
+    reopens_thought = False  # the model may open one though the prompt has closed it
     after_thought = "\n\n"
     break_before_calls = False  # even where the prompt has closed the thought
     call_ends_thought = False  # otherwise a call in a thought is a part of it
@@ -41,6 +44,10 @@ class Format(ABC):
     ) -> str:
         declared = [{"type": "function", "function": tool.declaration()} for tool in tools]
         return render(self.adapt(turns), declared or None)
+
+    def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """What the template gets for the variables of a request."""
+        return given
 
     def adapt(self, turns: list[Turn]) -> list[Turn]:
         """Meets what the family's templates demand of a conversation."""
@@ -89,6 +96,26 @@ class Format(ABC):
 
     def opened_rule(self, rules: Rules, callables: Callables, mixed: bool) -> str:
         """What follows the first opener in `mixed_rule` or `calls_rule`, if `call_ends_thought`."""
+        raise NotImplementedError
+
+
+class Framed(Format):
+    """Thoughts, calls and answers all come in frames, so the format handles the whole reply."""
+
+    @abstractmethod
+    def read_reply(self, cursor: Cursor, reply: Reply, exact: bool) -> Reading[None]:
+        """An `exact` answer runs to the end of the text, whatever it holds."""
+
+    @abstractmethod
+    def reply_rule(
+        self, rules: Rules, callables: Callables, answer: str | None, must_call: bool
+    ) -> str:
+        """`answer` is the rule of a structured output."""
+
+    def read_block(self, cursor: Cursor, reply: Reply) -> Reading[None]:
+        raise NotImplementedError
+
+    def block_rule(self, rules: Rules, callables: Callables) -> str:
         raise NotImplementedError
 
 

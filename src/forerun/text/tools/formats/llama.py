@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from forerun.text.lark import json_rule
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, Format, call_object_rule, repeated
-from forerun.text.tools.history import Turn
+from forerun.text.tools.history import Turn, one_call_each
 from forerun.text.tools.json_reader import read_call
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import SPACES, Rules, one_of, quote
@@ -20,23 +20,13 @@ class Llama(Format):
     def adapt(self, turns: list[Turn]) -> list[Turn]:
         """The templates take one call in a message, and drop any text beside it."""
         adapted: list[Turn] = []
-        waiting: dict[str, Turn] = {}  # calls that are written just ahead of their results
         for turn in turns:
-            if turn["role"] != "tool":
-                adapted += waiting.values()
-                waiting.clear()
-            elif call := waiting.pop(turn["tool_call_id"], None):
-                adapted.append(call)
-            if "tool_calls" not in turn:
-                adapted.append(turn)
-                continue
-            if turn["content"]:
-                adapted.append({"role": "assistant", "content": turn["content"]})
-            for each in turn["tool_calls"]:
-                if same_id := waiting.pop(each["id"], None):
-                    adapted.append(same_id)
-                waiting[each["id"]] = {"role": "assistant", "content": "", "tool_calls": [each]}
-        return [*adapted, *waiting.values()]
+            if "tool_calls" in turn:
+                if turn["content"]:
+                    adapted.append({"role": "assistant", "content": turn["content"]})
+                turn = {"role": "assistant", "content": "", "tool_calls": turn["tool_calls"]}
+            adapted.append(turn)
+        return one_call_each(adapted)
 
     def read_block(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         cursor.settle()  # the tag also precedes plain code, and is no part of that

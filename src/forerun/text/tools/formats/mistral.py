@@ -76,3 +76,17 @@ class MistralNamed(_Mistral):
             f"{quote(name)} {call_id} {rules.tag(_ARGUMENTS)} {rules.rule(json_rule(schema))}"
             for name, schema in callables.schemas.items()
         )
+
+
+class MistralThinking(MistralNamed):
+    thought_tags = ("[THINK]", "[/THINK]")
+    after_thought = ""
+
+    def adapt(self, turns: list[Turn]) -> list[Turn]:
+        """The templates take a past thought only as a part of the content."""
+        adapted = super().adapt(turns)
+        opening, closing = self.thought_tags
+        for turn in adapted:
+            if turn["role"] == "assistant" and (thought := turn.pop("reasoning_content", None)):
+                turn["content"] = f"{opening}{thought}{closing}{turn['content']}"
+        return adapted
