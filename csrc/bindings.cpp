@@ -181,7 +181,8 @@ void bind_storage(nb::module_& module) {
       .value("int8", Format::int8)
       .value("int4", Format::int4)
       .value("q8_0", Format::q8_0)
-      .value("q4_k", Format::q4_k);
+      .value("q4_k", Format::q4_k)
+      .value("mxfp4", Format::mxfp4);
 
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, bool, int>())
@@ -245,7 +246,7 @@ void bind_storage(nb::module_& module) {
       });
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int>())
+      .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int, bool>())
       .def_static("page_bytes", &KvCache::page_bytes)
       .def("copy",
            [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
@@ -253,6 +254,13 @@ void bind_storage(nb::module_& module) {
              WithoutGil released;
              cache.copy(from.data(), to.data(), from.size());
            });
+}
+
+using GivenRouting = std::tuple<int, bool, bool, float, int, int>;
+
+Routing routing_of(const GivenRouting& given, const Array<float, 1>& bias) {
+  const auto [chosen, sigmoid, normalize, scale, groups, chosen_groups] = given;
+  return {chosen, sigmoid, normalize, scale, groups, chosen_groups, vector_of(bias), {}, {}};
 }
 
 void bind_program(nb::module_& module) {
@@ -275,27 +283,44 @@ void bind_program(nb::module_& module) {
                                        int(weights.shape(1)), epsilon);
            })
       .def("rope", &Program::rope)
-      .def("join", &Program::join)
+      .def("join",
+           [](Program& program, int left, int right) { return program.join_heads(left, right, 1); })
+      .def("join_heads", &Program::join_heads)
+      .def("slice_heads", &Program::slice_heads)
+      .def("linear_heads", &Program::linear_heads)
+      .def("soft_cap", &Program::soft_cap)
+      .def("scale_by_position", &Program::scale_by_position)
       .def("experts",
-           [](Program& program, int x, int scores,
-              std::tuple<int, bool, bool, float, int, int> routing, Array<float, 1> bias,
+           [](Program& program, int x, int scores, GivenRouting routing, Array<float, 1> bias,
               std::shared_ptr<Matrix> gate_up, std::shared_ptr<Matrix> down, int residual) {
-             const auto [chosen, sigmoid, normalize, scale, groups, chosen_groups] = routing;
-             return program.experts(
-                 x, scores,
-                 {chosen, sigmoid, normalize, scale, groups, chosen_groups, vector_of(bias)},
-                 gate_up, down, residual);
+             return program.experts(x, scores, routing_of(routing, bias), gate_up, down, residual);
+           })
+      .def("mixture",
+           [](Program& program, int x, int scores, GivenRouting given, Array<float, 1> bias,
+              std::shared_ptr<Matrix> gate_up, std::shared_ptr<Matrix> down, int residual,
+              std::tuple<std::string, float, float> glu, Array<float, 1> scales) {
+             const auto& [kind, alpha, limit] = glu;
+             require(kind == "gelu" || kind == "clamped", "no such gate");
+             Routing routing = routing_of(given, bias);
+             routing.glu = {kind == "gelu" ? Glu::gelu : Glu::clamped, alpha, limit};
+             routing.scales = vector_of(scales);
+             return program.experts(x, scores, routing, gate_up, down, residual);
            })
       .def("recall", &Program::recall)
       .def("remember", &Program::remember)
       .def("store", &Program::store)
       .def("attention",
            [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale) {
-             return program.attention(qkv, cache, layer, scale, std::nullopt);
+             return program.attention(qkv, cache, layer, scale, std::nullopt, true, {});
            })
-      .def("sliding_attention",
-           [](Program& program, int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
-              size_t index) { return program.attention(qkv, cache, layer, scale, index); })
+      .def(
+          "layer_attention",
+          [](Program& program, int x, std::shared_ptr<KvCache> cache, int layer, float scale,
+             std::optional<size_t> sliding, bool stores, Optional<float, 1> sinks) {
+            return program.attention(x, cache, layer, scale, sliding, stores,
+                                     sinks ? vector_of(*sinks) : std::vector<float>());
+          },
+          "x"_a, "cache"_a, "layer"_a, "scale"_a, "sliding"_a.none(), "stores"_a, "sinks"_a.none())
       .def("add", &Program::add)
       .def("scale", &Program::scale)
       .def("geglu", &Program::geglu)

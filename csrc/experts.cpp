@@ -31,6 +31,8 @@ Experts::Experts(std::shared_ptr<Cpu> cpu, Routing routing, std::shared_ptr<Matr
   require(down_->count() == count && down_->inputs() == gate_up_->outputs(),
           "the experts' matrices do not fit each other");
   require(routing_.bias.size() == size_t(count), "each expert needs one bias");
+  require(routing_.scales.empty() || routing_.scales.size() == size_t(count),
+          "each expert needs one scale");
   require(routing_.groups > 0 && count % routing_.groups == 0 && routing_.chosen_groups > 0 &&
               routing_.chosen_groups <= routing_.groups && routing_.chosen > 0 &&
               routing_.chosen <= count / routing_.groups * routing_.chosen_groups,
@@ -69,6 +71,8 @@ void Experts::route(const float* scores, Pick* picks) const {
   for (int i = 0; i < routing_.chosen; ++i) total += chances[picks[i].expert = take_best(ranks)];
   const float scale = routing_.scale / (routing_.normalize ? std::max(total, 1e-12f) : 1);
   for (int i = 0; i < routing_.chosen; ++i) picks[i].weight = chances[picks[i].expert] * scale;
+  for (int i = 0; i < routing_.chosen && !routing_.scales.empty(); ++i)
+    picks[i].weight *= routing_.scales[picks[i].expert];
 }
 
 int Experts::run(const float* input, const float* scores, int rows, const float* residual,
@@ -93,7 +97,7 @@ int Experts::run(const float* input, const float* scores, int rows, const float*
   cpu_->expert_rows.reserve(sizeof(float) * (inner_floats + picks.size() * width));
   float* inner = cpu_->expert_rows.data<float>();
   float* results = inner + inner_floats;
-  gate_up_->multiply(groups, input, input_rows.data(), nullptr, inner);
+  gate_up_->multiply(groups, input, input_rows.data(), nullptr, inner, routing_.glu);
   down_->multiply(groups, inner, nullptr, nullptr, results);
 
   // In the order of the row's own ranking, which no other row affects.

@@ -14,6 +14,8 @@ struct Routing {
   float scale;
   int groups, chosen_groups;
   std::vector<float> bias;
+  std::vector<float> scales;  // for each expert, or none
+  Glu glu;
 };
 
 // A mixture of gated MLPs. Rows are grouped by expert, so that a pass reads each expert once.

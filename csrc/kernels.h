@@ -18,8 +18,8 @@ constexpr int kSegmentTokens = 128;  // keys between two updates of a running so
 constexpr int kMaxTaps = 16;         // of a short convolution
 constexpr int kConvChannels = 1024;  // in one task of it
 
-// The last two hold GGUF's types of those names, and int4 can hold its Q4_0.
-enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_k };
+// The last three hold GGUF's types of those names, and int4 can hold its Q4_0.
+enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_k, mxfp4 };
 
 // A weight matrix, stored as panels of two strips of output columns, one column per vector lane.
 // A panel is one block for each group of inputs.
@@ -38,11 +38,18 @@ struct PreparedRows {
   float* scales;
 };
 
+// How a gated matrix combines its parts. The backend contract defines these.
+struct Glu {
+  enum { silu, gelu, clamped } kind;
+  float alpha, limit;
+};
+
 struct MatrixTask {
   int rows;
   int first_panel, panels;
   const float* residual;  // or null
   float* output;
+  Glu glu;
 };
 
 struct MatrixKernels {
@@ -67,6 +74,7 @@ struct HeadView {
   size_t page_stride;
   int head_dim;
   int padded_dim;
+  int key_dim;  // head_dim, or 0 in a latent cache, whose values are its keys
 };
 
 // Some of the queries of one slot that share a key-value head. Query i is head i % group of the
@@ -84,7 +92,8 @@ struct AttentionTask {
   const int32_t* ancestors;  // null for a chain
   int tree_depth;
   float scale;
-  float* scratch;  // 2 * kMaxQueries * padded_dim
+  const float* sinks;  // for each head of the group, or null
+  float* scratch;      // (2 * kMaxQueries + kPageTokens) * padded_dim
 };
 
 struct CacheKernels {
@@ -134,7 +143,7 @@ struct DeltaTask {
 struct Kernels {
   const char* name;
   int lanes;
-  MatrixKernels matrix[7];  // by Format
+  MatrixKernels matrix[8];  // by Format
   MatrixKernels long_int8;  // in int8's place, for a matrix whose inputs fill its blocks
   void (*expand_q6_k)(const uint8_t* blocks, size_t count, float* weights);
   CacheKernels cache[2];  // Format::f32 and Format::f16
@@ -150,6 +159,7 @@ struct Kernels {
   double (*exponentials)(const float* values, int count, float shift, float scale, float* output);
   void (*gate)(const float* input, const float* gates, bool one_gate, Activation, int width,
                float* output);
+  void (*soft_cap)(const float* input, float cap, int width, float* output);
   void (*convolve)(const ConvTask&);
   void (*prepare_delta_row)(const DeltaLayout&, const float* qkv, const float* gates,
                             const float* rates, const float* biases, float* row);

@@ -10,18 +10,19 @@ namespace forerun {
 // Keys and values as [page, layer, head], so that the memory in use is the pages in use.
 class KvCache {
  public:
-  KvCache(std::shared_ptr<Cpu> cpu, Format format, int layers, int heads, int head_dim, int pages);
+  KvCache(std::shared_ptr<Cpu> cpu, Format format, int layers, int heads, int head_dim, int pages,
+          bool latent);
 
-  static size_t page_bytes(Format format, int layers, int heads, int head_dim);
+  static size_t page_bytes(Format format, int layers, int heads, int head_dim, bool latent);
 
   void check(const Batch& batch) const;
 
   // A row of `input` is `skipped_heads`, its key heads and its value heads.
   void store(int layer, const Batch& batch, const float* input, int skipped_heads);
-  // Stores the batch's keys and values, then attends. A row of `qkv` is its query heads, its key
-  // heads and its value heads. The caller holds `cpu->busy` and has checked the batch.
+  // A row of `qkv` is its query heads and, if it `stores`, its key heads and its value heads.
+  // `sinks` may be null. The caller holds `cpu->busy` and has checked the batch.
   void attend(int layer, const Batch& batch, const float* qkv, int query_heads, float scale,
-              float* output);
+              bool stores, const float* sinks, float* output);
 
   // Copies entry from[i] to entry to[i] in every layer, in the order given.
   void copy(const int32_t* from, const int32_t* to, size_t count);
@@ -29,6 +30,8 @@ class KvCache {
   const Cpu& cpu() const { return *cpu_; }
   int layers() const { return layers_; }
   int heads() const { return heads_; }
+  // The heads that a token gives to be stored. A latent key is also its value.
+  int stored_heads() const { return heads_ * (latent_ ? 1 : 2); }
   int head_dim() const { return head_dim_; }
 
  private:
@@ -37,6 +40,7 @@ class KvCache {
   std::shared_ptr<Cpu> cpu_;
   Format format_;
   int layers_, heads_, head_dim_, pages_;
+  bool latent_;
   size_t page_stride_;
   Region memory_;
 };

@@ -34,6 +34,7 @@ int Matrix::strip_of(int part, int output) const {
 MatrixView Matrix::view_of(int expert) const {
   MatrixView view = view_;
   view.blocks += panel_bytes() * panels_ * expert;
+  if (view.bias) view.bias += size_t(panels_) * 2 * cpu_->kernels.lanes * expert;
   return view;
 }
 
@@ -59,6 +60,7 @@ bool Matrix::pack(int part, int first, int count, const PackStrip& pack_strip) {
 
 bool Matrix::fill(int part, int first, const void* rows, int count, Format source) {
   require(source <= Format::bf16, "weights must be given as floats");
+  require(format_ != Format::mxfp4, "mxfp4 must be given as blocks");
   require(format_ == source || format_ == Format::f32 || format_ >= Format::int8,
           "a 16-bit matrix must be given weights of its own type");
   const size_t row_bytes = size_t(inputs()) * (source == Format::f32 ? 4 : 2);
@@ -71,7 +73,9 @@ bool Matrix::fill(int part, int first, const void* rows, int count, Format sourc
 bool Matrix::fill_blocks(int part, int first, const void* rows, int count, size_t row_bytes) {
   require(kernels_.copy_strip, "this format holds no GGUF blocks");
   require(inputs() % (format_ == Format::q4_k ? 256 : kGroup) == 0 &&
-              row_bytes == size_t(view_.groups) * (format_ == Format::q8_0 ? 34 : 18),
+              row_bytes == size_t(view_.groups) * (format_ == Format::q8_0    ? 34
+                                                   : format_ == Format::mxfp4 ? 17
+                                                                              : 18),
           "the rows have the wrong shape");
   return pack(part, first, count, [&](const MatrixView& view, int strip, int row, int height) {
     const char* from = static_cast<const char*>(rows) + row * row_bytes;
@@ -80,13 +84,14 @@ bool Matrix::fill_blocks(int part, int first, const void* rows, int count, size_
 }
 
 void Matrix::set_bias(int part, const float* bias) {
-  require(part == 0 || (part == 1 && gated()), "the matrix has no such part");
-  require(count_ == 1, "experts have no biases");
-  const int lanes = cpu_->kernels.lanes;
+  const int parts = gated() ? 2 : 1, lanes = cpu_->kernels.lanes;
+  require(part >= 0 && part < parts * count_, "the matrix has no such part");
   std::lock_guard lock(cpu_->busy);
-  bias_.resize(size_t(panels_) * 2 * lanes);
+  const size_t columns = size_t(panels_) * 2 * lanes;
+  bias_.resize(columns * count_);
   for (int output = 0; output < outputs(); ++output)
-    bias_[strip_of(part, output) * lanes + output % lanes] = bias[output];
+    bias_[part / parts * columns + strip_of(part % parts, output) * lanes + output % lanes] =
+        bias[output];
   view_.bias = bias_.data();
 }
 
@@ -107,7 +112,7 @@ void Matrix::multiply(const float* input, int rows, const float* residual, float
 }
 
 void Matrix::multiply(std::span<const RowGroup> groups, const float* input, const int* input_rows,
-                      const float* residual, float* output) const {
+                      const float* residual, float* output, const Glu& glu) const {
   // Rows that go through one expert's weights together, and where they lie once prepared.
   struct Block : RowGroup {
     int first_tile;
@@ -151,7 +156,23 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
     const size_t start = size_t(block.first_row) * outputs();
     kernels_.multiply(view_of(block.expert), prepared_from(block.first_tile),
                       {block.rows, panel, std::min(task_panels, panels_ - panel),
-                       residual ? residual + start : nullptr, output + start});
+                       residual ? residual + start : nullptr, output + start, glu});
+  });
+}
+
+void Matrix::multiply_heads(const float* input, int rows, float* output) const {
+  std::vector<RowGroup> groups;
+  std::vector<int> sources;
+  for (int head = 0; rows && head < count_; ++head) {
+    groups.push_back({head, head * rows, rows});
+    for (int row = 0; row < rows; ++row) sources.push_back(row * count_ + head);
+  }
+  const size_t width = outputs();
+  cpu_->expert_rows.reserve(sizeof(float) * sources.size() * width);
+  float* by_head = cpu_->expert_rows.data<float>();
+  multiply(groups, input, sources.data(), nullptr, by_head);
+  cpu_->for_rows(int(sources.size()), outputs(), [&](int place) {
+    std::copy_n(by_head + place * width, width, output + sources[place] * width);
   });
 }
 

@@ -30,7 +30,9 @@ class Matrix {
   void multiply(const float* input, int rows, const float* residual, float* output) const;
   // Output row i comes from input row `input_rows[i]`, or from row i if that is null.
   void multiply(std::span<const RowGroup> groups, const float* input, const int* input_rows,
-                const float* residual, float* output) const;
+                const float* residual, float* output, const Glu& glu = {}) const;
+  // A row of the input and of the output has a head for each expert.
+  void multiply_heads(const float* input, int rows, float* output) const;
   void read_row(int row, float* weights) const { kernels_.read_column(view_, row, weights); }
 
   const Cpu& cpu() const { return *cpu_; }

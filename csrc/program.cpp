@@ -130,18 +130,74 @@ int Program::rope(int x, int rotations, int heads, int head_dim, bool interleave
   });
 }
 
-int Program::join(int left, int right) {
+int Program::join_heads(int left, int right, int heads) {
   const Value first = use(left), second = use(right);
   require(first.only_outputs == second.only_outputs, "joined values need the same rows");
-  const int width = first.width + second.width;
-  return record(
-      "other", width, first.only_outputs, [=, this](const Batch&, int rows, float* result) {
-        cpu_->for_rows(rows, width, [&](size_t row) {
-          float* rest =
-              std::copy_n(data(left) + row * first.width, first.width, result + row * width);
-          std::copy_n(data(right) + row * second.width, second.width, rest);
-        });
-      });
+  require(heads > 0 && first.width % heads == 0 && second.width % heads == 0,
+          "the heads do not fit the joined values");
+  const size_t one = first.width / heads, other = second.width / heads;
+  return record("other", first.width + second.width, first.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  cpu_->for_rows(rows * heads, int(one + other), [&](size_t head) {
+                    float* rest =
+                        std::copy_n(data(left) + head * one, one, result + head * (one + other));
+                    std::copy_n(data(right) + head * other, other, rest);
+                  });
+                });
+}
+
+int Program::slice_heads(int x, int heads, int start, int width) {
+  const Value value = use(x);
+  require(heads > 0 && value.width % heads == 0 && start >= 0 && width > 0 &&
+              width <= value.width / heads - start,
+          "the slice does not fit its input");
+  const size_t whole = value.width / heads;
+  return record("other", heads * width, value.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  cpu_->for_rows(rows * heads, width, [&](size_t head) {
+                    std::copy_n(data(x) + head * whole + start, width, result + head * width);
+                  });
+                });
+}
+
+int Program::linear_heads(int x, std::shared_ptr<Matrix> matrix) {
+  const Value value = use(x);
+  require(&matrix->cpu() == cpu_.get(), "the matrix was packed for another backend");
+  require(value.width == int64_t{matrix->count()} * matrix->inputs() &&
+              int64_t{matrix->count()} * matrix->outputs() <= 1 << 24,
+          "the heads do not fit their matrices");
+  return record("linear", matrix->count() * matrix->outputs(), value.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  matrix->multiply_heads(data(x), rows, result);
+                });
+}
+
+int Program::soft_cap(int x, float cap) {
+  const Value value = use(x);
+  require(cap > 0, "a cap must be positive");
+  return record("other", value.width, value.only_outputs,
+                [=, this](const Batch&, int rows, float* result) {
+                  cpu_->for_rows(rows, value.width, [&](size_t row) {
+                    cpu_->kernels.soft_cap(data(x) + row * value.width, cap, value.width,
+                                           result + row * value.width);
+                  });
+                });
+}
+
+int Program::scale_by_position(int x, int columns, float beta, int period) {
+  const Value value = use(x);
+  require(!value.only_outputs && columns >= 0 && columns <= value.width && period > 0,
+          "the scaling does not fit its input");
+  return record("other", value.width, false,
+                [=, this](const Batch& batch, int rows, float* result) {
+                  cpu_->for_rows(rows, value.width, [&](size_t row) {
+                    const float factor =
+                        1 + beta * static_cast<float>(std::log1p(batch.positions[row] / period));
+                    float* line = result + row * value.width;
+                    std::copy_n(data(x) + row * value.width, value.width, line);
+                    for (int i = 0; i < columns; ++i) line[i] *= factor;
+                  });
+                });
 }
 
 int Program::experts(int x, int scores, Routing routing, std::shared_ptr<Matrix> gate_up,
@@ -188,24 +244,26 @@ void Program::remember(int x, std::shared_ptr<States> states) {
 void Program::store(int kv, std::shared_ptr<KvCache> cache, int layer) {
   const Value value = use(kv);
   use(cache, layer);
-  require(!value.only_outputs && value.width == 2 * cache->heads() * cache->head_dim(),
+  require(!value.only_outputs && value.width == cache->stored_heads() * cache->head_dim(),
           "the keys and values do not fit the cache");
   record("attention", 0, false,
          [=, this](const Batch& batch, int, float*) { cache->store(layer, batch, data(kv), 0); });
 }
 
 int Program::attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
-                       std::optional<size_t> sliding) {
+                       std::optional<size_t> sliding, bool stores, std::vector<float> sinks) {
   const Value value = use(qkv);
   use(cache, layer, sliding);
-  const int query_heads = value.width / cache->head_dim() - 2 * cache->heads();
+  const int query_heads = value.width / cache->head_dim() - stores * cache->stored_heads();
   require(!value.only_outputs && value.width % cache->head_dim() == 0 && query_heads > 0 &&
-              query_heads % cache->heads() == 0,
+              query_heads % cache->heads() == 0 &&
+              (sinks.empty() || sinks.size() == size_t(query_heads)),
           "attention's input does not fit the cache");
   return record("attention", query_heads * cache->head_dim(), false,
                 [=, this](const Batch& batch, int, float* result) {
                   cache->attend(layer, sliding ? batch.sliding[*sliding] : batch, data(qkv),
-                                query_heads, scale, result);
+                                query_heads, scale, stores, sinks.empty() ? nullptr : sinks.data(),
+                                result);
                 });
 }
 

@@ -38,14 +38,18 @@ class Program {
   int rotations(std::vector<float> frequencies, float scale);
   int norm_heads(int x, std::vector<float> weights, int head_dim, float epsilon);
   int rope(int x, int rotations, int heads, int head_dim, bool interleaved);
-  int join(int left, int right);
+  int join_heads(int left, int right, int heads);
   int experts(int x, int scores, Routing routing, std::shared_ptr<Matrix> gate_up,
               std::shared_ptr<Matrix> down, int residual);
   int recall(std::shared_ptr<States> states);
   void remember(int x, std::shared_ptr<States> states);
   void store(int kv, std::shared_ptr<KvCache> cache, int layer);
   int attention(int qkv, std::shared_ptr<KvCache> cache, int layer, float scale,
-                std::optional<size_t> sliding);
+                std::optional<size_t> sliding, bool stores, std::vector<float> sinks);
+  int soft_cap(int x, float cap);
+  int scale_by_position(int x, int columns, float beta, int period);
+  int slice_heads(int x, int heads, int start, int width);
+  int linear_heads(int x, std::shared_ptr<Matrix> matrix);
   int add(int left, int right);
   int scale(int x, float factor);
   int geglu(int x);

@@ -14,7 +14,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from forerun.backends.contract import Draw, Filters, Links, RecurrentShape
+from forerun.backends.contract import (
+    Draw,
+    Filters,
+    Glu,
+    LatentShape,
+    Links,
+    RecurrentShape,
+    Routing,
+)
 from forerun.backends.cuda import draw
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu, Launch
@@ -117,6 +125,26 @@ def plan_recurrence(backend):
     cache.replay(np.array([[-1, 0, 0, 0]], np.int32))
 
 
+def plan_latent_attention(backend):
+    """In GLM-4.7-Flash's shape, among the operations that no other pass here has."""
+    cache, ones = backend.cache(LatentShape(1, 1, 576), "f16", 2), np.ones(20, np.float32)
+    absorb, router = backend.matrix("int8", 512, 192, False, 20), backend.matrix("bf16", 20, 11520)
+    experts = (
+        backend.matrix("mxfp4", 64, 11520, True, 20),
+        backend.matrix("mxfp4", 11520, 64, False, 20),
+    )
+
+    def forward(ops, x):
+        absorbed = ops.linear_heads(ops.slice_heads(x, 20, 0, 192), absorb)
+        queries = ops.join_heads(ops.slice_heads(x, 20, 192, 64), absorbed, 20)
+        rows = ops.scale_by_position(ops.join(queries, ops.slice_heads(x, 1, 0, 576)), 64, 0.1, 9)
+        y = ops.soft_cap(ops.layer_attention(rows, cache, 0, 0.1, None, True, ones), 30.0)
+        routing, glu = Routing(4, False, True, 1.0, 1, 1), Glu("clamped", 1.7, 7.0)
+        return ops.mixture(y, ops.linear(y, router), routing, ones, *experts, y, glu, ones)
+
+    rowwise(backend, forward, 5120)(np.zeros((1, 5120), np.float32))
+
+
 def main():
     capability = int(sys.argv[1])
     compiled = compile_instead_of_running(capability)
@@ -126,6 +154,7 @@ def main():
         plan_product(backend, format, 512)
     plan_the_rest(backend)
     plan_recurrence(backend)
+    plan_latent_attention(backend)
     for launch, kernel in compiled.values():
         description = {
             "name": kernel.name,

@@ -247,7 +247,7 @@ def test_nothing_unchecked_reaches_a_kernel():
         ("routing", lambda: mix(routing=GROUPED._replace(groups=5))),
         ("routing", lambda: mix(routing=GROUPED._replace(chosen_groups=5))),
         ("no such part", lambda: Mixture(backend).down.fill(12, 0, normal(24, 16))),
-        ("no biases", lambda: Mixture(backend).down.set_bias(0, normal(24))),
+        ("no such part", lambda: Mixture(backend).down.set_bias(12, normal(24))),
         ("norms do not fit", lambda: record(lambda ops, x: ops.norm_heads(x, normal(5, 5), 0))),
         ("same rows", lambda: record(lambda ops, x: ops.join(x, ops.output_rows(x)))),
         (

@@ -36,6 +36,19 @@ ODD = {
     "linear_value_head_dim": 37,
     "vocab_size": 323,
 }
+LATENT_ODD = {
+    "num_key_value_heads": 3,
+    "qk_rope_head_dim": 12,
+    "qk_nope_head_dim": 7,
+    "v_head_dim": 9,
+    "kv_lora_rank": 21,
+}
+OWN_ODD = {
+    "deepseek_v3": LATENT_ODD | {"q_lora_rank": 19},
+    "glm4_moe_lite": LATENT_ODD,
+    "gpt_oss": {"intermediate_size": 20},
+    "gemma4_text": {"vocab_size_per_layer_input": 323, "hidden_size_per_layer_input": 11},
+}
 DEEP = {"num_hidden_layers": 6}
 VARIANTS = {
     "mistral no window": {"sliding_window": None},
@@ -95,8 +108,10 @@ def test_logits(every_isa, folders, family):
 @pytest.mark.parametrize("shape", [TIED, ODD], ids=["bf16-tied", "odd"])
 @pytest.mark.parametrize("family", NEWER)
 def test_shapes(tmp_path, family, shape):
-    if family.startswith(("qwen3_5", "qwen3_next")):  # a quarter of 12 has no pairs
+    if family.startswith(("qwen3_5", "qwen3_next", "phi3")):  # their share of 12 has no pairs
         shape = shape | {"partial_rotary_factor": 0.5}
+    if "head_dim" in shape:
+        shape = shape | OWN_ODD.get(family, {})
     assert tiny_errors(write_tiny(family, tmp_path, **shape)).max() < 1e-3
 
 
@@ -117,7 +132,7 @@ def test_the_spellings_of_transformers_4(folders, tmp_path, family):
     config = config_of(folders[family])
     old = config.pop("rope_parameters") | {"rope_theta": 1_000_000, "rope_scaling": None}
     del old["rope_type"]
-    if "num_local_experts" in config:
+    if "num_local_experts" in config and family != "gpt_oss":  # which had no other name for it
         old["num_experts"] = config.pop("num_local_experts")
     assert tiny_errors(with_config(folders[family], tmp_path, config | old)).max() < 1e-3
 
@@ -135,7 +150,10 @@ OPTIONAL = {
 @pytest.mark.parametrize("family", NEWER)
 def test_absent_settings_default_as_in_transformers(folders, tmp_path, family):
     config = {key: v for key, v in config_of(folders[family]).items() if key not in OPTIONAL}
-    if family in HYBRIDS:  # whose tensors follow from these
+    if family == "deepseek_v3":  # whose defaults need more layers and experts than it has
+        own = ("first_k_dense_replace", "n_group", "topk_group")
+        config |= {key: config_of(folders[family])[key] for key in own}
+    if family in (*HYBRIDS, "gemma4_text"):  # whose tensors follow from these
         kept = config_of(folders[family]).items()
         config |= {key: v for key, v in kept if key in ("layer_types", "mlp_only_layers")}
     assert tiny_errors(with_config(folders[family], tmp_path, config)).max() < 1e-3
@@ -171,7 +189,9 @@ def test_a_missing_expert_is_named(folders, tmp_path):
 def test_the_config_foretells_the_size(folders, family):
     tensors = load_file(folders[family] / "model.safetensors")
     stored = sum(
-        each.numel() for name, each in tensors.items() if each.ndim == 2 and min(each.shape) > 1
+        each.numel()
+        for name, each in tensors.items()
+        if each.ndim > 1 and min(each.shape) > 1 and not name.endswith("_bias")
     )
     assert build_model(Settings(family, config_of(folders[family]))).weight_count == stored
 
@@ -206,7 +226,7 @@ def test_the_first_spelling_of_ernies_architecture(folders, tmp_path):
 @pytest.mark.parametrize(
     ("family", "change", "cause"),
     [
-        ("mistral", {"architectures": ["MixtralForCausalLM"]}, "Mixtral.*MistralForCausalLM"),
+        ("mistral", {"architectures": ["MixtralForCausalLM"]}, "Mixtral.*models.md.*families.md"),
         ("qwen2", {"architectures": ["Qwen2MoeForCausalLM"]}, "Qwen2MoeForCausalLM"),
         ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClass"),
         ("qwen2", {"quantization_config": {"quant_method": "awq"}}, "awq"),

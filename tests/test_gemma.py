@@ -49,6 +49,15 @@ MULTIMODAL = {
         "text_config": TEXT | {"sliding_window": 21, "sliding_window_pattern": 2},
         "vision_config": SEEING | {"num_hidden_layers": 1, "num_attention_heads": 1},
     },
+    "mistral3": {
+        "text_config": TEXT | {"model_type": "ministral3"},
+        "vision_config": SEEING
+        | {"num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 16},
+    },
+    "gemma4": {
+        "text_config": TEXT
+        | {"sliding_window": 21, "hidden_size_per_layer_input": 0, "global_head_dim": 32}
+    },
     "qwen3_vl": {
         "text_config": TEXT
         | {"rope_scaling": {"rope_type": "default", "mrope_section": [6, 5, 5]}},
@@ -129,6 +138,7 @@ def multimodal(request, tmp_path_factory):
     model = AutoModelForImageTextToText.from_config(config)
     for name, tensor in model.named_parameters():
         tensor.data = random_weight(name, tensor.shape, generator)
+        tensor.data *= 0.3 if request.param == "gemma4" and "q_norm" in name else 1
     model.save_pretrained(folder)
     return write_tiny_tokenizer(folder), model
 

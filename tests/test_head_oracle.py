@@ -63,7 +63,7 @@ def by_reference(target, head):
     return lambda tokens, path: reference_logits(target, head, tokens, path)
 
 
-@pytest.mark.parametrize("family", ["ernie4_5_moe", "glm4_moe"])
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "glm4_moe", "deepseek_v3"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_mtp_against_transformers(tmp_path, family, tied):
     folder = write_with_mtp(family, tmp_path / "whole", tie_word_embeddings=tied)

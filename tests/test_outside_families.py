@@ -82,7 +82,7 @@ def test_a_broken_package_spoils_only_its_own_family(seed, tiny, site):
 def test_a_refusal_lists_the_outside_families(seed, site):
     install(site, {"forerun.models": {"Installed": "forerun_seed:seed_oss"}})
     register("Registered", print)
-    with pytest.raises(ModelError, match=r"Installed, .*LlamaForCausalLM.*Registered"):
+    with pytest.raises(ModelError, match=r"beside Installed, Registered, and docs/families.md"):
         LLM(seed)
 
 

@@ -10,7 +10,7 @@ from forerun.config import EngineConfig, SpeculativeConfig
 from simulation import engines, workload
 from simulation.scenario import simulate
 
-QUICK_SEEDS = range(100)
+QUICK_SEEDS = range(108)
 LOOKUPS = "grammar", "prediction", "oracle", "ngram", "suffix", "recycle"
 EVENTS = {
     *(f"kept from {name}" for name in (*LOOKUPS, "draft_model", "mtp", "eagle3")),

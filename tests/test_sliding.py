@@ -122,7 +122,7 @@ def test_a_given_cache_size_needs_only_one_window_beside_it(model, monkeypatch):
 
 
 def test_mistral_frees_its_pages_with_no_optional_operation(tmp_path, monkeypatch):
-    monkeypatch.delattr(_native.Program, "sliding_attention")
+    monkeypatch.delattr(_native.Program, "layer_attention")
     llm = LLM(
         write_tiny("mistral", tmp_path, max_position_embeddings=4096), max_num_batched_tokens=64
     )

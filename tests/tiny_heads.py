@@ -82,7 +82,7 @@ class MtpReference(nn.Module):
 
     def __init__(self, target):
         super().__init__()
-        if target.config.model_type == "glm4_moe":  # it knows only the published depths
+        if target.config.model_type != "ernie4_5_moe":  # it knows only the published depths
             depth = target.config.num_hidden_layers
             target._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{depth}.*"]
         self.mtp = MtpModel.from_pretrained(target)
@@ -252,6 +252,7 @@ def write_every_head(folder):
     return {
         "ernie": (write_with_mtp("ernie4_5_moe", folder / "ernie"), {"method": "mtp"}),
         "glm": (write_with_mtp("glm4_moe", folder / "glm"), {"method": "mtp"}),
+        "latent": (write_with_mtp("deepseek_v3", folder / "latent"), {"method": "mtp"}),
         "qwen3.5": (write_with_mtp("qwen3_5_text", folder / "qwen"), {"method": "mtp"}),
         "eagle3": (llama, {"method": "eagle3", "model": original}),
         "windowed": (llama, {"method": "eagle3", "model": folder / "windowed"}),

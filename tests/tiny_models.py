@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers so that they have the real file layout."""
 
+import copy
 import functools
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ CORPUS = (
     "A system, a user and an assistant take turns: one asks, and another answers the question."
 )
 
-_ROUTER_BIASES = ("correction_bias", "expert_bias")
+_BUFFERS = ("correction_bias", "expert_bias", "layer_scalar")
 _COMMON = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -45,6 +46,26 @@ _DELTA_NET = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
+}
+_SCALED_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 16.0,
+    "original_max_position_embeddings": 32,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 24,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "num_mtp_layers": 0,
 }
 # Each has what sets its published models apart. ERNIE's and GLM's first layer is dense.
 _OWN: dict[str, dict[str, Any]] = {
@@ -92,6 +113,32 @@ _OWN: dict[str, dict[str, Any]] = {
     "qwen3_next": _DELTA_NET | _GATED_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
     "lfm2": _CONV | {"block_multiple_of": 32},
     "lfm2_moe": _CONV | _EXPERTS | {"num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "phi3": {"pad_token_id": 0, "sliding_window": 45, "partial_rotary_factor": 0.75},
+    "ministral3": {"head_dim": 32, "rope_parameters": _SCALED_YARN | {"llama_4_scaling_beta": 0.3}},
+    "deepseek_v3": _LATENT
+    | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1, "rope_parameters": _SCALED_YARN},
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": None},
+    "gpt_oss": {
+        "head_dim": 32,
+        "intermediate_size": 32,
+        "sliding_window": 21,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "sliding_window": 21,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": TOKENIZER_SIZE,
+        "final_logit_softcapping": 6.0,
+    },
 }
 HYBRIDS = [name for name in _OWN if name.startswith(("qwen3_5", "qwen3_next", "lfm2"))]
 FAMILIES = list(_OWN)
@@ -132,15 +179,18 @@ def write_tiny(
     **config_overrides: Any,
 ) -> Path:
     """`family` is a model_type. Each expert is saved as tensors of its own, as published."""
-    config = AutoConfig.for_model(family, **_COMMON | _OWN.get(family, {}) | config_overrides)
+    settings = copy.deepcopy(_COMMON | _OWN.get(family, {}) | config_overrides)
+    config = AutoConfig.for_model(family, **settings)
     model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
-    router_biases = [each for each in model.named_buffers() if each[0].endswith(_ROUTER_BIASES)]
-    for name, tensor in [*model.named_parameters(), *router_biases]:
+    buffers = [each for each in model.named_buffers() if each[0].endswith(_BUFFERS)]
+    for name, tensor in [*model.named_parameters(), *buffers]:
         tensor.data = random_weight(name, tensor.shape, generator)
         adds_one = (
-            family.startswith(("gemma", "qwen3_5", "qwen3_next")) and "_attn.norm" not in name
+            family.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "_attn.norm" not in name
         )
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):
+            tensor.data *= 0.3  # since it does not scale its scores
         tensor.data -= int(adds_one and name.endswith("norm.weight"))
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return write_tiny_tokenizer(Path(folder))
@@ -153,10 +203,12 @@ def write_tiny_llama(folder: Path | str, **options: Any) -> Path:
 def random_weight(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
     """The usual initial values give flat logits and flat attention, which hide most faults."""
     noise = torch.randn(shape, generator=generator)
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight", "scale", "layer_scalar")):
         return 1 + 0.2 * noise
-    if name.endswith(_ROUTER_BIASES):
+    if name.endswith(("correction_bias", "expert_bias")):
         return 0.1 * noise  # changes many choices of experts, and leaves none unused
+    if name.endswith("sinks"):
+        return 3 + noise
     if name.endswith("A_log"):
         return noise - 4.5  # so slow a decay that a token still matters a hundred later
     if name.endswith("conv1d.weight"):

@@ -23,7 +23,7 @@ FORERUN_INLINE Entry* keys_in(const HeadView& head, int page) {
 
 template <class Entry>
 FORERUN_INLINE Entry* values_in(const HeadView& head, int page, int dimension) {
-  return keys_in<Entry>(head, page) + (head.head_dim + dimension) * kPageTokens;
+  return keys_in<Entry>(head, page) + (head.key_dim + dimension) * kPageTokens;
 }
 
 template <class Entry>
@@ -34,7 +34,7 @@ void store_token(const HeadView& head, int entry, const float* key, const float*
     const int left = head.head_dim - i;
     Entry lanes[kLanes];
     store_entry(lanes, load_some(key + i, left));
-    for (int lane = 0; lane < smaller(kLanes, left); ++lane)
+    for (int lane = 0; lane < smaller(kLanes, head.key_dim - i); ++lane)
       keys[(i + lane) * kPageTokens] = lanes[lane];
     store_entry(values_in<Entry>(head, page, i / kGroup * kGroup) + token * kGroup + i % kGroup,
                 load_some(value + i, left));
@@ -138,6 +138,8 @@ class Attention {
       query = {Floats{}, -kInfinity, task_.mask_offsets[2 * row], task_.mask_offsets[2 * row + 1],
                0,        nullptr};
       query.straight_end = query.end;
+      if (task_.sinks)
+        query.total[0] = 1, query.largest = task_.sinks[(task_.first_query + i) % task_.group];
       if (task_.ancestors) {
         query.ancestors = task_.ancestors + row * task_.tree_depth;
         int position = task_.cached;
@@ -159,12 +161,33 @@ class Attention {
   // Scores the page that starts at `place`, and fetches its values meanwhile.
   void score_page(int place, Strided results) {
     const int page = page_at(place);
-    const auto next = reinterpret_cast<uintptr_t>(values_in<Entry>(head_, page, 0));
+    if (head_.key_dim)
+      return score_keys(keys_in<Entry>(head_, page), values_in<Entry>(head_, page, 0), results);
+    // A latent page has only values, which are turned into keys as they are needed.
+    float* keys = task_.scratch + 2 * kMaxQueries * head_.padded_dim;
+    for (int d = 0; d < head_.padded_dim; d += kLanes) {
+      const Entry* values = values_in<Entry>(head_, page, d / kGroup * kGroup) + d % kGroup;
+      for (int token = 0; token < kPageTokens; token += kLanes) {
+        Words square[kLanes];
+        FORERUN_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = Words(load_entry(values + (token + i) * kGroup));
+        transpose(square);
+        FORERUN_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(keys + (d + i) * kPageTokens + token, square[i]);
+      }
+    }
+    const int next = place + kPageTokens < end_ ? page_at(place + kPageTokens) : page;
+    score_keys(keys, values_in<Entry>(head_, next, 0), results);
+  }
+
+  template <class Key>
+  void score_keys(const Key* keys, const Entry* fetched, Strided results) {
+    const auto next = reinterpret_cast<uintptr_t>(fetched);
     for (int tile = 0; tile < tiles_; ++tile) {
       with_rows<kTile>(task_.queries - tile * kTile, [&](auto height) {
         weigh_tile<height.value, false>(
-            results.from(tile * kTile, 0), vectors_.from(tile * kTile, 0),
-            keys_in<Entry>(head_, page), head_.head_dim,
+            results.from(tile * kTile, 0), vectors_.from(tile * kTile, 0), keys, head_.head_dim,
             ReadAhead::share(next, head_.head_dim, kLineBytes, tile, tiles_));
       });
     }

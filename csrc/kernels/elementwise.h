@@ -32,12 +32,29 @@ void gate(const float* input, const float* gates, bool one_gate, Activation acti
 }
 
 // GELU's tanh form, since (1 + tanh(z)) / 2 is the sigmoid of 2z.
+FORERUN_INLINE Floats gelu(Floats x) {
+  return x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+}
+
+FORERUN_INLINE Floats combine(const Glu& glu, Floats gate, Floats up) {
+  if (glu.kind != Glu::clamped) return (glu.kind == Glu::silu ? silu(gate) : gelu(gate)) * up;
+  const Floats limit = splat(glu.limit);
+  gate = smaller(limit, gate);
+  return gate * sigmoid(gate * glu.alpha) * (larger(-limit, smaller(limit, up)) + 1.0f);
+}
+
+void soft_cap(const float* input, float cap, int width, float* output) {
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats e = exponential(load_some(input + i, width - i) * (2 / cap));
+    store_some(output + i, (e - 1.0f) / (e + 1.0f) * cap, width - i);
+  }
+}
+
 void geglu(const float* input, int width, float* output) {
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
-    const Floats x = load_some(input + i, left);
-    const Floats gelu = x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
-    store_some(output + i, gelu * load_some(input + width + i, left), left);
+    store_some(output + i, gelu(load_some(input + i, left)) * load_some(input + width + i, left),
+               left);
   }
 }
 

@@ -29,6 +29,14 @@ FORERUN_INLINE StoredGroup read_q4_0(const uint8_t* row, int group, uint32_t* le
   return {stored_half(block), 0};
 }
 
+// 17 bytes: an exponent, and codes in Q4_0's order.
+FORERUN_INLINE StoredGroup read_mxfp4(const uint8_t* row, int group, uint32_t* levels) {
+  const uint8_t* block = row + size_t(group) * 17;
+  for (int half = 0; half < 2; ++half)
+    store(levels + 4 * half, load<Quad>(block + 1) >> half * 4 & 0x0f0f0f0fu);
+  return {Floats(splat(uint32_t{block[0]} << 23))[0] / 2, 0};
+}
+
 // 144 bytes for eight groups: a unit for scales and one for minimums, six bits of each for every
 // group, and levels that two groups share by nibble. weight = level * scale - minimum.
 FORERUN_INLINE StoredGroup read_q4_k(const uint8_t* row, int group, uint32_t* levels) {
@@ -48,7 +56,10 @@ template <class Product>
 bool copy_strip(const MatrixView& matrix, int strip, const void* rows, int count,
                 size_t row_bytes) {
   using Block = typename Product::Block;
-  constexpr auto read = Block::kBits == 8 ? read_q8_0 : Block::kCentred ? read_q4_k : read_q4_0;
+  constexpr auto read = Block::kBits == 8  ? read_q8_0
+                        : Block::kCentred  ? read_q4_k
+                        : Block::kTop > 15 ? read_mxfp4
+                                           : read_q4_0;
   constexpr int kTogether = 4;  // groups, whose levels fill whole vectors of any width
   ReadAhead next_strip{reinterpret_cast<uintptr_t>(rows) + kLanes * row_bytes,
                        int(kLanes * row_bytes / matrix.groups)};

@@ -42,7 +42,7 @@ FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task,
   if (matrix.bias)
     for (int strip = 0; strip < 2; ++strip)
       strips[strip] += load<Floats>(matrix.bias + (2 * panel + strip) * kLanes);
-  if (matrix.gated) strips[0] = silu(strips[0]) * strips[1];
+  if (matrix.gated) strips[0] = combine(task.glu, strips[0], strips[1]);
   const int count = matrix.gated ? 1 : 2;
   for (int strip = 0; strip < count; ++strip) {
     const int column = (count * panel + strip) * kLanes, left = matrix.outputs - column;

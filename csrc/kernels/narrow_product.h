@@ -21,7 +21,7 @@ struct IntegerProduct {
   static constexpr int kTileRows = kIntegerTileRows;
   static constexpr bool kMixed = false;
   // A part of a group is two runs: the low and the high 16 bits of each lane.
-  static constexpr int kParts = Block::kBits == 8 ? 2 : 1;
+  static constexpr int kParts = Block::kTop > 15 ? 2 : 1;
   static constexpr int kPartSteps = kSteps / kParts;
   static constexpr int kPartVectors = kGroupVectors / kParts;
   static constexpr float kMaxMultiple = 16000;  // four runs of 2^15 times this fit in 31 bits
@@ -53,7 +53,7 @@ struct IntegerProduct {
       };
       return larger(run_sum(1), run_sum(-1)) * (1.0f / 124);
     } else {
-      Floats size{};  // 16 products of 15 * 127 fit
+      Floats size{};  // 16 products of 15 * 127 fit, and 8 of 24 * 127
       for (int i = 0; i < kPartVectors; ++i) size = larger(size, magnitude(part[i]));
       return over_run(size, [](Floats a, Floats b) { return larger(a, b); }) * (1.0f / 127);
     }

@@ -73,6 +73,7 @@ struct IntegerBlock {
   static constexpr int kInputs = Inputs;
   static constexpr int kBits = Bits;
   static constexpr int kZero = 1 << (Bits - 1);
+  static constexpr int kTop = 2 * kZero - 1;  // of its levels
   static constexpr bool kCentred = false;
 
   Words packed[Inputs / 4 * Bits / 8][2];
@@ -162,5 +163,20 @@ struct CentredBlock : IntegerBlock<4> {
   void copy(Column to, const CentredBlock& source, Column from) {
     IntegerBlock::copy(to, source, from);
     centres[to.strip][to.lane] = source.centres[from.strip][from.lane];
+  }
+};
+
+// Four-bit floats. A table turns each code into a level, in halves.
+struct Mxfp4Block : IntegerBlock<4> {
+  static constexpr int kZero = 12, kTop = 24;
+
+  FORERUN_INLINE Words levels(int step, int strip) const {
+    alignas(16) static constexpr uint8_t kLevels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                        12, 11, 10, 9,  8,  6,  4,  0};
+    return look_up(kLevels, IntegerBlock::levels(step, strip));
+  }
+  Floats get(int input, int strip) const {
+    const Floats level = to_floats(levels(input / 4, strip) >> (input % 4 * 8) & 0xffu);
+    return (level - float{kZero}) * widen(scales[strip]);
   }
 };

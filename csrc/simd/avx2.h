@@ -32,3 +32,9 @@ FORERUN_INLINE Bytes low_bytes(Words value) {
                                         _mm256_extracti128_si256(__m256i(value), 1));
   return Bytes(_mm_cvtsi128_si64(_mm_packs_epi16(pairs, pairs)));
 }
+
+// Each byte, which is below 16, becomes that entry of the table.
+FORERUN_INLINE Words look_up(const uint8_t* table, Words bytes) {
+  return Words(
+      _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(bytes)));
+}

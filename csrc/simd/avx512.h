@@ -35,3 +35,8 @@ FORERUN_INLINE Words add_byte_products(Words sum, Words unsigned_bytes, Words si
   return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
 }
 #endif
+
+// Each byte, which is below 16, becomes that entry of the table.
+FORERUN_INLINE Words look_up(const uint8_t* table, Words bytes) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(bytes)));
+}

@@ -19,3 +19,8 @@ FORERUN_INLINE Halves narrow(Floats value) { return Halves(vcvt_f16_f32(float32x
 FORERUN_INLINE Words add_byte_products(Words sum, Words a, Words b) {
   return Words(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
 }
+
+// Each byte, which is below 16, becomes that entry of the table.
+FORERUN_INLINE Words look_up(const uint8_t* table, Words bytes) {
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(bytes)));
+}

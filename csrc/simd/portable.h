@@ -40,3 +40,12 @@ FORERUN_INLINE Words add_byte_products(Words sum, Words unsigned_bytes, Words si
   return sum + Words((Ints(even << 16) >> 16) + (Ints(even) >> 16) + (Ints(odd << 16) >> 16) +
                      (Ints(odd) >> 16));
 }
+
+// Each byte, which is below 16, becomes that entry of the table.
+FORERUN_INLINE Words look_up(const uint8_t* table, Words bytes) {
+  Words result{};
+  for (int lane = 0; lane < kLanes; ++lane)
+    for (int shift = 0; shift < 32; shift += 8)
+      result[lane] |= uint32_t{table[bytes[lane] >> shift & 15]} << shift;
+  return result;
+}

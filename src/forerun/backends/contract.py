@@ -13,8 +13,27 @@ from numpy.typing import NDArray
 
 from forerun.batch import Batch, SlotTable
 
-# The last two hold GGUF's types of those names, and int4 can hold its Q4_0.
-Format = Literal["f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k"]
+# The last three hold GGUF's types of those names, and int4 can hold its Q4_0. Only a backend that
+# has `mixture` is asked for mxfp4.
+Format = Literal["f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k", "mxfp4"]
+MXFP4_LEVELS = (
+    0,
+    1,
+    2,
+    3,
+    4,
+    6,
+    8,
+    12,
+    0,
+    -1,
+    -2,
+    -3,
+    -4,
+    -6,
+    -8,
+    -12,
+)  # times 2 ** (exponent - 128)
 Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
 Tensor = Any  # [rows, width], where a pass decides the rows
@@ -50,6 +69,12 @@ class CacheShape:
     layers: int
     heads: int
     head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class LatentShape(CacheShape):
+    """A token's key is also its value, and is given and stored once. Only a backend that has
+    `linear_heads` is asked for such a cache."""
 
 
 class Cache(Protocol):
@@ -108,6 +133,15 @@ class Routing(NamedTuple):
     scale: float
     groups: int  # of consecutive experts. A group ranks by the sum of its best two
     chosen_groups: int
+
+
+class Glu(NamedTuple):
+    """In place of silu(gate) * up. "gelu" has its tanh form. "clamped" is, once the gate is at most
+    `limit` and up lies within it, gate * sigmoid(alpha * gate) * (up + 1)."""
+
+    kind: Literal["gelu", "clamped"]
+    alpha: float = 0.0
+    limit: float = 0.0
 
 
 class Ops(Protocol):
@@ -175,10 +209,47 @@ class OptionalOps(Ops, Protocol):
     def geglu(self, x: Tensor) -> Tensor:
         """GELU of the left half, in its tanh form, times the right half."""
 
-    def sliding_attention(
-        self, qkv: Tensor, cache: Cache, layer: int, scale: float, index: int
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap)"""
+
+    def scale_by_position(self, x: Tensor, columns: int, beta: float, period: int) -> Tensor:
+        """The leading columns times 1 + beta * log(1 + position // period)."""
+
+    def slice_heads(self, x: Tensor, heads: int, start: int, width: int) -> Tensor:
+        """The same columns of each of the heads that make up a row."""
+
+    def join_heads(self, left: Tensor, right: Tensor, heads: int) -> Tensor:
+        """Each head of `left` beside the same head of `right`."""
+
+    def linear_heads(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Each head goes through its own of the matrix's experts."""
+
+    def mixture(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        routing: Routing,
+        bias: Floats,
+        gate_up: Matrix,
+        down: Matrix,
+        residual: Tensor,
+        glu: Glu,
+        scales: Floats,
     ) -> Tensor:
-        """`attention`, with the pages and the window of the slot table's `sliding[index]`."""
+        """`experts` with another gate, and a factor for each one. They may also have biases."""
+
+    def layer_attention(
+        self,
+        x: Tensor,
+        cache: Cache,
+        layer: int,
+        scale: float,
+        sliding: int | None,
+        stores: bool,
+        sinks: Floats | None,
+    ) -> Tensor:
+        """`attention`, with the pages and the window of the slot table's `sliding` of that index.
+        Unless it `stores`, `x` is queries alone. A head's sink is one more score, with no value."""
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
         """x * activation(gates), where `gates` is as wide as `x`, or one column."""

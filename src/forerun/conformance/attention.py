@@ -1,15 +1,15 @@
 """Attention over a cache whose unused entries hold NaN."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from forerun.backends.contract import Backend, CacheShape, Floats, Format, Ops, Tensor
+from forerun.backends.contract import Backend, Floats, Format, Ops, OptionalOps, Tensor
 from forerun.batch import Slot, SlotTable
 from forerun.conformance import reference_ops
 from forerun.conformance.checking import close, noise, same
-from forerun.models.cache_layout import LayerCache
+from forerun.models.cache_layout import KvSpec, LayerCache
 from forerun.pages import PAGE_TOKENS, pages_for
 
 
@@ -21,7 +21,10 @@ class Case(NamedTuple):
     cached: int  # before the rows that are checked
     window: int = 0
     first_seen: int = 0
-    sliding: bool = False  # the window and the pages are those of `sliding_attention`
+    sliding: bool = False  # the window and the pages are those of `layer_attention`
+    has_sinks: bool = False
+    is_shared: bool = False  # the layer that attends is not the one that stores
+    is_latent: bool = False
 
 
 CASES = {
@@ -29,7 +32,11 @@ CASES = {
     "f32 cache": Case("f32", 3, 1, 24, 121, first_seen=1),
     "window": Case("f16", 2, 2, 64, 250, window=70),
 }
-SLIDING = Case("f16", 4, 1, 64, 250, window=70, sliding=True)
+LAYER_CASES = {
+    "sliding": Case("f16", 4, 1, 64, 250, window=70, sliding=True),
+    "sinks, shared cache": Case("f16", 4, 2, 32, 121, has_sinks=True, is_shared=True),
+}
+LATENT = Case("f16", 3, 1, 296, 121, is_latent=True)
 _ROWS = 12
 _PARENTS = [-1, 0, 0, 2, 1, 2, 5, 3, 6, 8, 4, 9, 11, 12, 7, 13, 15, 16, 17]
 _PATH = [0, 2, 5, 6, 8, 9, 11, 12, 13, 15, 16, 17]  # the tree's rows that hold the sequence
@@ -39,14 +46,24 @@ class _Rig:
     def __init__(self, backend: Backend, case: Case, pages: int) -> None:
         self._backend, self._case = backend, case
         self.cache = cache = backend.cache(
-            CacheShape(2, case.kv_heads, case.head_dim), case.format, pages
+            KvSpec(case.kv_heads, case.head_dim, 0, case.is_latent).shape(2), case.format, pages
         )
-        self.query_width, kv_width = case.heads * case.head_dim, 2 * case.kv_heads * case.head_dim
+        self.query_width, kv_width = (
+            case.heads * case.head_dim,
+            (2 - case.is_latent) * case.kv_heads * case.head_dim,
+        )
         self.width, self.scale = self.query_width + kv_width, case.head_dim**-0.5
         layer = LayerCache(cache, 1, 1 if case.sliding else None)
-        self._attend = backend.record(
-            lambda ops: layer.attend(ops, ops.input(self.width), self.scale)
-        )
+        self.sinks = 4 + noise(case.heads) if case.has_sinks else None
+
+        def attend(ops: Ops) -> Tensor:
+            x = ops.input(self.width)
+            if case.is_shared:
+                layer.attend(ops, x, self.scale)
+                x = cast(OptionalOps, ops).slice_heads(x, 1, 0, self.query_width)
+            return layer.attend(ops, x, self.scale, not case.is_shared, self.sinks)
+
+        self._attend = backend.record(attend)
 
         def store(ops: Ops) -> Tensor:
             ops.store(kv := ops.input(kv_width), cache, 1)
@@ -85,12 +102,16 @@ def check_attention(backend: Backend, case: Case) -> float:
     reset()
     found = rig.attend(own, Slot([0] * _ROWS, cached, pages, 0))
     stored = text[:, rig.query_width :].astype(np.float16 if case.format == "f16" else np.float32)
-    keys, values = stored.reshape(len(text), 2, case.kv_heads, -1).swapaxes(0, 1)
+    keys, values = stored.reshape(len(text), -1, case.kv_heads, case.head_dim).swapaxes(0, 1)[
+        [0, -1]
+    ]
     expected = []
     for end, row in enumerate(own, cached + 1):
         seen = slice(max(case.first_seen, end - case.window if case.window else 0), end)
         query = row[: rig.query_width].reshape(case.heads, -1)
-        expected.append(reference_ops.attention(query, keys[seen], values[seen], rig.scale))
+        expected.append(
+            reference_ops.attention(query, keys[seen], values[seen], rig.scale, rig.sinks)
+        )
     error = close("attention", found, expected, 5e-3 if case.format == "f16" else 1e-5)
 
     reset()

@@ -1,11 +1,22 @@
 """Embedding, linear layers and experts."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import ml_dtypes
 import numpy as np
 
-from forerun.backends.contract import Backend, Floats, Format, Matrix, Ops, Routing, Tensor
+from forerun.backends.contract import (
+    MXFP4_LEVELS,
+    Backend,
+    Floats,
+    Format,
+    Glu,
+    Matrix,
+    Ops,
+    OptionalOps,
+    Routing,
+    Tensor,
+)
 from forerun.conformance import reference_ops
 from forerun.conformance.checking import Array, chunk, close, noise, rowwise, same, steady
 
@@ -37,6 +48,7 @@ KINDS = {
     "GGUF Q4_0": Kind("int4", True, 0, 4e-2),
     "GGUF Q4_K": Kind("q4_k", True, 2e-3, 4e-2),
 }
+MXFP4 = Kind("mxfp4", True, 0, 4e-2)
 
 
 class Stored(NamedTuple):
@@ -57,6 +69,11 @@ def random_weights(kind: Kind, outputs: int, inputs: int, seed: int) -> Stored:
     generator = np.random.default_rng(seed)
     if kind.format == "q4_k":
         blocks, weights = _q4_k(generator, outputs * inputs // 256)
+    elif kind.format == "mxfp4":
+        codes = generator.integers(0, 16, (outputs * inputs // 32, 32), np.uint8)
+        exponents = generator.integers(119, 123, (len(codes), 1), np.uint8)
+        blocks = np.hstack([exponents, codes[:, :16] | codes[:, 16:] << 4])
+        weights = np.array(MXFP4_LEVELS)[codes] * 2.0 ** (exponents - 128.0)
     else:
         zero = 128 if kind.format == "q8_0" else 8
         levels = generator.integers(0, 2 * zero, (outputs * inputs // 32, 32), np.uint8)
@@ -114,22 +131,32 @@ def check_linear(backend: Backend, kind: Kind) -> float:
     return error
 
 
-def check_experts(backend: Backend, kind: Kind, routing: Routing) -> float:
-    count, hidden, width = 9, 40, 48
+def check_experts(backend: Backend, kind: Kind, routing: Routing, glu: Glu | None = None) -> float:
+    """With `glu` they are a `mixture`, and have biases and scales."""
+    count, (hidden, width) = 9, (64, 32) if kind.from_blocks else (40, 48)
     gate_up = backend.matrix(kind.format, width, hidden, True, count)
     down = backend.matrix(kind.format, hidden, width, False, count)
     inner = random_weights(kind, 2 * count * width, hidden, 1)
     outer = random_weights(kind, count * hidden, width, 2)
-    for matrix, stored, parts in ((gate_up, inner, 2 * count), (down, outer, count)):
-        for part, rows in enumerate(np.split(stored.rows, parts)):
+    biases = [noise(2 * count, width) * bool(glu), noise(count, hidden) * bool(glu)]
+    scales = np.exp(noise(count, seed=1) * bool(glu))
+    for matrix, stored, own in zip((gate_up, down), (inner, outer), biases, strict=True):
+        for part, rows in enumerate(np.split(stored.rows, len(own))):
             stored._replace(rows=rows).fill(matrix, part)
+            if glu:
+                matrix.set_bias(part, own[part])
     router = backend.matrix("f32", count, hidden)
     router.fill(0, 0, np.eye(count, hidden, dtype=np.float32))
     bias, x = noise(count) * np.float32(0.1), noise(70, hidden)
     x[0, :count], bias[:2] = 0, 0.5  # a tie, and experts with more rows than a tile
 
     def forward(ops: Ops, x: Tensor) -> Tensor:
-        return ops.experts(x, ops.linear(x, router), routing, bias, gate_up, down, x)
+        arguments = x, ops.linear(x, router), routing, bias, gate_up, down, x
+        return (
+            cast(OptionalOps, ops).mixture(*arguments, glu, scales)
+            if glu
+            else ops.experts(*arguments)
+        )
 
     recorded, read = backend.record(lambda ops: forward(ops, ops.input(hidden))), []
 
@@ -142,15 +169,41 @@ def check_experts(backend: Backend, kind: Kind, routing: Routing) -> float:
     firsts = _held(backend, kind, inner).reshape(count, 2, width, hidden)
     seconds = _held(backend, kind, outer).reshape(count, hidden, width)
     picks = [reference_ops.route(row[:count], routing, bias) for row in x]
+
+    def expert(at: int, row: Array) -> Array:
+        gate, up = firsts[at] @ row + biases[0][2 * at :][:2]
+        result: Array = seconds[at] @ reference_ops.gate(gate, up, glu) + biases[1][at]
+        return result * float(scales[at])
+
     expected = [
-        sum(
-            weight * seconds[at] @ reference_ops.gate(*firsts[at] @ row)
-            for at, weight in own.items()
-        )
+        sum(weight * expert(at, row) for at, weight in own.items())
         for row, own in zip(x, picks, strict=True)
     ]
     same("the counts of experts read", read[:2], [len(set().union(*picks)), routing.chosen])
     return close("experts", found - x, np.array(expected), 2 * kind.product_error)
+
+
+def check_heads(backend: Backend) -> float:
+    """Slices each head, takes it through a matrix of its own, and joins it to the rest."""
+    kind, heads, x = KINDS["int8"], 3, noise(37, 3 * 50)
+    matrix, stored = (
+        backend.matrix(kind.format, 20, 41, False, heads),
+        random_weights(kind, heads * 20, 41, 1),
+    )
+    for head, rows in enumerate(np.split(stored.rows, heads)):
+        stored._replace(rows=rows).fill(matrix, head)
+
+    def forward(ops: Ops, x: Tensor) -> Tensor:
+        ops = cast(OptionalOps, ops)
+        projected = ops.linear_heads(ops.slice_heads(x, heads, 9, 41), matrix)
+        return ops.join_heads(ops.slice_heads(x, heads, 0, 9), projected, heads)
+
+    found = steady(rowwise(backend, forward, x.shape[1]), x).reshape(len(x), heads, -1)
+    given, held = x.reshape(len(x), heads, -1), _held(backend, kind, stored).reshape(heads, 20, -1)
+    same("sliced and joined columns", found[..., :9], given[..., :9])
+    return close(
+        "heads", found[..., 9:], np.einsum("rhi,hoi->rho", given[..., 9:], held), kind.product_error
+    )
 
 
 def _filled(backend: Backend, kind: Kind, stored: Stored) -> Matrix:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from forerun.backends.contract import Adjustments, Draw, Routing
+from forerun.backends.contract import Adjustments, Draw, Glu, Routing
 from forerun.backends.noise import gumbel
 from forerun.conformance.checking import Array
 
@@ -17,7 +17,13 @@ def softmax(x: Array) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def gate(gates: Array, ups: Array) -> Array:
+def gate(gates: Array, ups: Array, glu: Glu | None = None) -> Array:
+    if glu and glu.kind == "gelu":
+        inner = np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3)
+        return np.asarray(gates * (1 + np.tanh(inner)) / 2 * ups)
+    if glu:
+        gates, ups = np.minimum(gates, glu.limit), np.clip(ups, -glu.limit, glu.limit)
+        return np.asarray(gates / (1 + np.exp(-glu.alpha * gates)) * (ups + 1))
     return np.asarray(gates / (1 + np.exp(-gates)) * ups)
 
 
@@ -38,10 +44,13 @@ def rope(heads: Array, angles: Array, interleaved: bool) -> Array:
     return turned
 
 
-def attention(query: Array, keys: Array, values: Array, scale: float) -> Array:
+def attention(
+    query: Array, keys: Array, values: Array, scale: float, sinks: Array | None = None
+) -> Array:
     """One token's [heads, head_dim] over the [tokens, kv_heads, head_dim] that it sees."""
     keys, values = (np.repeat(it, len(query) // it.shape[1], 1) for it in (keys, values))
-    weights = softmax(np.einsum("hd,thd->ht", query.astype(np.float64), keys) * scale)
+    scores = np.einsum("hd,thd->ht", query.astype(np.float64), keys) * scale
+    weights = softmax(scores if sinks is None else np.column_stack([scores, sinks]))[:, : len(keys)]
     return np.asarray(np.einsum("ht,thd->hd", weights, values).flatten())
 
 

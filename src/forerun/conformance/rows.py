@@ -113,3 +113,20 @@ def check_states(backend: Backend) -> None:
     found = run(x[1, 1:], 0, 3, links([0, 1, 2, 9], [4, 6, 8, 10]))
     recalled = np.vstack([x[0, [2, 4]], x[1, 0]])
     same("the rows recalled after a copy", found, np.hstack([x[1, 2:], recalled]))
+
+
+def check_soft_cap(backend: Backend) -> float:
+    x = noise(21, 77) * np.array([[0.1], [30], [1e4]] * 7, np.float32)
+    found = steady(rowwise(backend, lambda ops, x: cast(OptionalOps, ops).soft_cap(x, 30.0), 77), x)
+    return close("soft cap", found, 30 * np.tanh(x.astype(np.float64) / 30), 1e-5)
+
+
+def check_position_scale(backend: Backend) -> float:
+    x = noise(40, 77)
+    run = rowwise(
+        backend, lambda ops, x: cast(OptionalOps, ops).scale_by_position(x, 50, 0.3, 16), 77
+    )
+    expected, found = x.astype(np.float64), run(x, 10)
+    expected[:, :50] *= 1 + 0.3 * np.log(1 + np.arange(10, 50)[:, None] // 16)
+    same("a row's bits in two batches", run(x[22:23], 32), found[22:23])
+    return close("scaled columns", found, expected, 1e-6)

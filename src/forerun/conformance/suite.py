@@ -1,15 +1,17 @@
 """The list of checks, and running one."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from forerun.backends import open_backend
+from forerun.backends.contract import Backend, Glu
 from forerun.backends.opening import missing_operations
 from forerun.conformance import attention, draws, exactness, matmul, recurrent, rows
 from forerun.conformance.checking import Mismatch
 from forerun.conformance.matmul import KINDS
+from forerun.models.families.deepseek import DeepseekV3
 from forerun.models.families.gemma import Gemma3
 from forerun.models.families.qwen_hybrid import QwenHybrid
 
@@ -42,22 +44,59 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
     checks["logprobs"] = partial(draws.check_logprobs, backend)
     for name, model in exactness.MODELS.items():
         checks[f"exactness, {name}"] = partial(exactness.check_exactness, device, threads, model)
-    if not missing_operations(backend, [*Gemma3.optional_operations, "sliding_attention"]):
-        checks["add, scale, geglu"] = partial(rows.check_arithmetic, backend)
-        checks["attention, sliding"] = partial(
-            attention.check_attention, backend, attention.SLIDING
-        )
-        checks["exactness, Gemma 3"] = partial(
-            exactness.check_exactness, device, threads, exactness.GEMMA
-        )
-    if not missing_operations(backend, QwenHybrid.optional_operations):
-        checks["gates"] = partial(recurrent.check_gates, backend)
-        for name, shape in recurrent.SHAPES.items():
-            checks[f"recurrence, {name}"] = partial(recurrent.check_recurrence, backend, shape)
-        checks["exactness, Qwen3.5"] = partial(
-            exactness.check_exactness, device, threads, exactness.HYBRID
-        )
+    for operations, optional in _optional_checks(
+        backend, partial(exactness.check_exactness, device, threads)
+    ):
+        if not missing_operations(backend, operations):
+            checks |= optional
     return checks
+
+
+def _optional_checks(
+    backend: Backend, check_model: Callable[[exactness.Model], float]
+) -> Iterator[tuple[Collection[str], dict[str, Check]]]:
+    """Each group, with the optional operations that it needs."""
+    yield Gemma3.optional_operations, {"add, scale, geglu": partial(rows.check_arithmetic, backend)}
+    yield ["soft_cap"], {"soft cap": partial(rows.check_soft_cap, backend)}
+    yield ["scale_by_position"], {"scale by position": partial(rows.check_position_scale, backend)}
+    for name, case in attention.LAYER_CASES.items():
+        needed = ["layer_attention", *["slice_heads"] * case.is_shared]
+        yield needed, {f"attention, {name}": partial(attention.check_attention, backend, case)}
+    yield (
+        [*Gemma3.optional_operations, "layer_attention"],
+        {"exactness, Gemma 3": partial(check_model, exactness.GEMMA)},
+    )
+    softmax = matmul.ROUTINGS["softmax"]
+    yield (
+        ["mixture"],
+        {
+            "mixture, gelu": partial(
+                matmul.check_experts, backend, KINDS["f16"], softmax, Glu("gelu")
+            ),
+            "mixture, clamped, MXFP4": partial(
+                matmul.check_experts, backend, matmul.MXFP4, softmax, Glu("clamped", 1.7, 1.5)
+            ),
+            "linear, MXFP4": partial(matmul.check_linear, backend, matmul.MXFP4),
+        },
+    )
+    yield (
+        DeepseekV3.optional_operations,
+        {
+            "heads": partial(matmul.check_heads, backend),
+            "attention, latent": partial(attention.check_attention, backend, attention.LATENT),
+        },
+    )
+    yield (
+        QwenHybrid.optional_operations,
+        {
+            "gates": partial(recurrent.check_gates, backend),
+            **{
+                f"recurrence, {name}": partial(recurrent.check_recurrence, backend, shape)
+                for name, shape in recurrent.SHAPES.items()
+            },
+            "exactness, Qwen3.5": partial(check_model, exactness.HYBRID),
+        },
+    )
 
 
 def run(check: Check) -> Outcome:

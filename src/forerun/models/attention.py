@@ -49,6 +49,7 @@ class AttentionShape:
         )
         settings.require(self.head_dim % 2 == 0, "head_dim must be even")
         self.weight_count = 2 * (self.heads + self.kv_heads) * self.head_dim * hidden
+        self.out_width, self.max_len = self.heads * self.head_dim, 0
         self.scale = scale or self.head_dim**-0.5
         self.cache_spec = KvSpec(self.kv_heads, self.head_dim, kind.window)
         self._rope = read_rope(settings.config, self.head_dim, kind.partial_rope)
@@ -57,7 +58,7 @@ class AttentionShape:
         return self.cache_spec.shape(layers)
 
     def rotations(self, ops: Ops) -> Tensor:
-        return ops.rotations(self._rope.frequencies, self._rope.scale)
+        return ops.rotations(self._rope.frequencies_for(self.max_len), self._rope.scale)
 
 
 class AttentionLayer:
@@ -85,8 +86,10 @@ class AttentionLayer:
 
     def attend(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
         """Up to the output projection, which may need only some of the rows."""
-        qkv = self._position(ops, self._qkv(ops, x), rotations, self._shape.heads)
-        return cache.attend(ops, qkv, self._shape.scale)
+        return cache.attend(ops, self.project(ops, x, rotations), self._shape.scale)
+
+    def project(self, ops: Ops, x: Tensor, rotations: Tensor) -> Tensor:
+        return self._position(ops, self._qkv(ops, x), rotations, self._shape.heads)
 
     def store(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> None:
         ops.store(self._position(ops, self._keys(ops, x), rotations, 0), cache.cache, cache.layer)

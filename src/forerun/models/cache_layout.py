@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, cast
 from forerun.backends.contract import (
     Backend,
     CacheShape,
+    Floats,
     Format,
+    LatentShape,
     Ops,
     OptionalOps,
     RecurrentShape,
@@ -32,9 +34,10 @@ class KvSpec(NamedTuple):
     heads: int
     head_dim: int
     window: int  # keys that a token sees, itself included; 0 for all
+    is_latent: bool = False
 
     def shape(self, layers: int) -> CacheShape:
-        return CacheShape(layers, self.heads, self.head_dim)
+        return (LatentShape if self.is_latent else CacheShape)(layers, self.heads, self.head_dim)
 
 
 CacheSpec = KvSpec | RecurrentShape
@@ -47,16 +50,18 @@ class LayerCache(NamedTuple):
     layer: int
     sliding: int | None = None  # its index in `SlotTable.sliding`, if its window is not the batch's
 
-    def attend(self, ops: Ops, qkv: Tensor, scale: float) -> Tensor:
-        if self.sliding is None:
-            return ops.attention(qkv, self.cache, self.layer, scale)
-        optional = cast(OptionalOps, ops)
-        return optional.sliding_attention(qkv, self.cache, self.layer, scale, self.sliding)
+    def attend(
+        self, ops: Ops, x: Tensor, scale: float, stores: bool = True, sinks: Floats | None = None
+    ) -> Tensor:
+        place = self.cache, self.layer
+        if self.sliding is None and stores and sinks is None:
+            return ops.attention(x, *place, scale)
+        return cast(OptionalOps, ops).layer_attention(x, *place, scale, self.sliding, stores, sinks)
 
 
 class CacheLayout:
     """A model whose layers all have one window gives it to the whole batch, which every backend can
-    run, with the sliding pool's pages. Layers whose windows differ need `sliding_attention`."""
+    run, with the sliding pool's pages. Layers whose windows differ need `layer_attention`."""
 
     def __init__(self, specs: Sequence[CacheSpec], backend: Backend, config: EngineConfig) -> None:
         self.specs = specs
@@ -89,7 +94,7 @@ class CacheLayout:
 
     @property
     def optional_operations(self) -> list[str]:
-        return ["sliding_attention"] if self.layer_windows else []
+        return ["layer_attention"] if self.layer_windows else []
 
     def is_sliding(self, spec: KvSpec) -> bool:
         return bool(spec.window and self.eviction_window)

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,13 +24,16 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
 # Where a multimodal model keeps its language model, and the parts that text does not need.
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|visual)\."
+)
 _EXPERT = re.compile(r"(.+\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 _NUMPY_TYPES: dict[str, np.dtype[Any]] = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16": np.dtype(np.float16),
     "f32": np.dtype(np.float32),
+    "u8": np.dtype(np.uint8),
 }
 _ID_TYPES = {"I64": np.int64, "I32": np.int32}
 
@@ -113,6 +116,28 @@ class SelectedRows:
 
 
 @dataclass(frozen=True, slots=True)
+class Transposed:
+    """A small matrix of floats. A quantized one is widened, since its blocks run the other way."""
+
+    stored: StoredTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1]
+
+    @property
+    def dtype(self) -> str:
+        return self.stored.dtype if self.stored.dtype in _STORED_TYPES.values() else "f32"
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        read = self.stored.read if self.dtype == self.stored.dtype else self.stored.floats
+        return np.ascontiguousarray(read(0, self.stored.shape[0]).T[start:stop])
+
+    def floats(self, start: int, stop: int) -> np.ndarray:
+        return self.read(start, stop).astype(np.float32, copy=False)
+
+
+@dataclass(frozen=True, slots=True)
 class _Entry:
     """A tensor as a shard's header describes it."""
 
@@ -140,6 +165,8 @@ class Checkpoint(Settings):
         if isinstance(text := config.get("text_config"), dict):
             config = text | {key: value for key, value in config.items() if value is not None}
         super().__init__(files.name, config)
+        if "quantization_config" in config:  # which only a family that reads it lets pass
+            self.least_bits = 4.25
         self.files = files
         self.read_from = files.found
         self._asked: set[str] = set()  # tensors
@@ -188,6 +215,23 @@ class Checkpoint(Settings):
                 f"but config.json implies {shape}"
             )
         return FloatTensor(shape, _STORED_TYPES[entry.dtype], entry.path, entry.offset)
+
+    def one_of(
+        self, name: str, count: int, index: int, shape: tuple[int, ...], of_bytes: bool = False
+    ) -> StoredTensor:
+        """One of the tensors of this shape that are stacked in a stored one."""
+        entry, types = self._ask(name), {"U8": "u8"} if of_bytes else _STORED_TYPES
+        if entry is None or entry.dtype not in types or entry.shape != (count, *shape):
+            raise ModelError(
+                f"{self.name}: the checkpoint has no tensor {name} of shape {(count, *shape)} "
+                f"in {' or '.join(types)}"
+            )
+        size = math.prod(shape) * _NUMPY_TYPES[dtype := types[entry.dtype]].itemsize
+        return FloatTensor(shape, dtype, entry.path, entry.offset + index * size)
+
+    def skip(self, names: Iterable[str]) -> None:
+        """They need no notice if they are stored and not used."""
+        self._asked.update(map(self._stored_name, names))
 
     def ids(self, name: str, size: int) -> np.ndarray:
         entry = self._ask(name)

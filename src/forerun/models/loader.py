@@ -6,7 +6,19 @@ from pathlib import Path
 
 from forerun.errors import ModelError, OptionError, one_line
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.families import ernie, gemma, glm, lfm2, llama, qwen
+from forerun.models.families import (
+    deepseek,
+    ernie,
+    gemma,
+    gemma4,
+    glm,
+    gpt_oss,
+    lfm2,
+    llama,
+    mistral3,
+    phi,
+    qwen,
+)
 from forerun.models.families.qwen_hybrid import QwenHybrid
 from forerun.models.gguf.choice import choose, parts_of, unchosen
 from forerun.models.gguf.header import MAGIC
@@ -37,6 +49,14 @@ _BUILT_IN: dict[str, tuple[str, Family]] = {
     "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", QwenHybrid),
     "qwen3_5_moe_text": ("Qwen3_5MoeForCausalLM", QwenHybrid),
     "qwen3_next": ("Qwen3NextForCausalLM", QwenHybrid),
+    "phi3": ("Phi3ForCausalLM", phi.Phi3),
+    "ministral3": ("Ministral3ForCausalLM", mistral3.Ministral3),
+    "mistral3": ("Mistral3ForConditionalGeneration", mistral3.mistral3),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", deepseek.glm_moe_lite),
+    "gpt_oss": ("GptOssForCausalLM", gpt_oss.GptOss),
+    "gemma4_text": ("Gemma4ForCausalLM", gemma4.Gemma4),
+    "gemma4": ("Gemma4ForConditionalGeneration", gemma4.Gemma4),
     "lfm2": ("Lfm2ForCausalLM", lfm2.Lfm2),
     "lfm2_moe": ("Lfm2MoeForCausalLM", lfm2.Lfm2Moe),
 }
@@ -99,16 +119,18 @@ def build_model(settings: Settings) -> Model:
             model_type = str(settings.config.get("model_type"))
             architecture = _BUILT_IN[model_type][0] if model_type in _BUILT_IN else model_type
     family = _families.get(architecture) or _installed(settings, architecture)
-    refuse_quantized(settings)
+    refuse_quantized(settings, getattr(family, "quantization_method", None))
     model = family(settings)
     if isinstance(settings, Checkpoint):
         settings.spellings = model.spellings
     return model
 
 
-def refuse_quantized(settings: Settings) -> None:
+def refuse_quantized(settings: Settings, supported: str | None = None) -> None:
     if quantization := settings.config.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        if method and method == supported:
+            return
         raise ModelError(
             f"{settings.name}: checkpoints with a quantization_config"
             f"{f' of {method!r}' if method else ''} are not supported; "
@@ -128,8 +150,10 @@ def _installed(settings: Settings, architecture: str) -> Family:
             reason = f"{type(error).__name__}: {one_line(error)}"
             raise ModelError(f"cannot load {point.value}, for {architecture}: {reason}") from error
         return family
-    known = sorted({*_families, *points.names} - _OLD_SPELLINGS.keys())
+    built_in = dict(_BUILT_IN.values()) | _OLD_SPELLINGS
+    added = ", ".join(sorted({*_families, *points.names} - built_in.keys()))
     raise ModelError(
         f"{settings.name}: the architecture {architecture!r} is not supported; "
-        f"Forerun runs {', '.join(known)}"
+        f"docs/models.md lists those that are{f' built in, beside {added}' if added else ''}, "
+        "and docs/families.md shows how to add one"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from forerun.backends.contract import Ops, RecurrentShape, Tensor
+from forerun.backends.contract import Matrix, Ops, RecurrentShape, Tensor
 from forerun.config.engine import MAX_MODEL_LEN
 from forerun.models.attention import AttentionShape
 from forerun.models.cache_layout import CacheSpec, LayerCache
@@ -71,9 +71,9 @@ class Model(ABC):
 
     optional_operations: tuple[str, ...] = ()  # of `OptionalOps`, that its layers use
     norm_offset = 0.0  # a norm's gain is its stored weight plus this
-    spellings: Sequence[
-        tuple[str, str]
-    ] = ()  # parts of Llama's tensor names, with its own for each
+    spellings: Sequence[tuple[str, str]] = ()  # its own for parts of Llama's tensor names
+    quantization_method: str | None = None  # of a quantization_config that it reads
+    has_v_proj = True
     attention: AttentionShape  # that its draft heads have, which `build_layers` sets
     mtp: Mtp | None = None
     mtp_is_implied = False  # a checkpoint may hold the head without declaring it
@@ -105,6 +105,13 @@ class Model(ABC):
     def cache_specs(self) -> Sequence[CacheSpec]:
         return [layer.mixer.cache_spec for layer in self._stack]
 
+    def set_max_len(self, tokens: int) -> None:
+        """LongRoPE has a table for short contexts and one for long. The engine's limit chooses,
+        since a token's bits must not depend on how long its request later grows."""
+        for layer in self._stack:
+            if isinstance(layer.mixer, AttentionShape):
+                layer.mixer.max_len = tokens
+
     def declare(self, weights: Weights) -> None:
         """Registers its tensors for loading."""
         self.embedding, self.output = weights.vocabulary_tables(
@@ -117,14 +124,18 @@ class Model(ABC):
     def embed(self, ops: Ops) -> Tensor:
         return ops.embed(self.embedding)
 
+    def rotations(self, ops: Ops) -> dict[AttentionShape | RecurrentMixer, Tensor]:
+        return {it: it.rotations(ops) for it in dict.fromkeys(layer.mixer for layer in self._stack)}
+
+    def logits(self, ops: Ops, x: Tensor, output: Matrix) -> Tensor:
+        return ops.linear(x, output)
+
     def hidden_states(
         self, ops: Ops, caches: Sequence[LayerCache], every_row: bool = False
     ) -> list[Tensor]:
         """Each layer's input, then the last one's output before and after the final norm. Those two
         have only the rows that need logits, unless `every_row` is set."""
-        shapes = dict.fromkeys(layer.mixer for layer in self._stack)
-        rotations = {shape: shape.rotations(ops) for shape in shapes}
-        states = [self.embed(ops)]
+        rotations, states = self.rotations(ops), [self.embed(ops)]
         for layer, cache in zip(self._stack, caches, strict=True):
             x = states[-1]
             mixed = layer.mix(ops, x, rotations[layer.mixer], cache)

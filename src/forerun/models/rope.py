@@ -18,14 +18,18 @@ _Frequencies = NDArray[np.float64]
 class Rope:
     frequencies: NDArray[np.float32]  # radians per position, for each pair that turns
     scale: float  # multiplies cos and sin
+    long: tuple[float, NDArray[np.float32]] | None = None  # LongRoPE's, beyond that many tokens
+
+    def frequencies_for(self, max_len: int) -> NDArray[np.float32]:
+        return self.long[1] if self.long and max_len > self.long[0] else self.frequencies
 
 
 def read_rope(config: dict[str, Any], head_dim: int, may_be_partial: bool = False) -> Rope:
-    settings = _gather(config)
+    settings = rope_settings(config)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ModelError(f"RoPE type {kind!r} is not supported (supported: {', '.join(_KINDS)})")
-    share = _positive(settings, "partial_rotary_factor", 1.0)
+    share = 1 if kind == "proportional" else _positive(settings, "partial_rotary_factor", 1.0)
     if share > 1 or (share < 1 and not may_be_partial):
         raise ModelError(f"a partial_rotary_factor of {share} is not supported for this model")
     head_dim = int(head_dim * share)
@@ -39,10 +43,17 @@ def read_rope(config: dict[str, Any], head_dim: int, may_be_partial: bool = Fals
     if isinstance(divisors := settings.get("frequency_divisors"), tuple):
         frequencies = frequencies / divisors
     scale *= _positive(settings, "gguf_attn_factor", 1.0)  # on top of any kind's own
-    return Rope(frequencies.astype(np.float32), scale)
+    long = None
+    if kind == "longrope":
+        original = _positive(settings, "original_max_position_embeddings")
+        long = (
+            original,
+            (unscaled / _factors(settings, "long_factor", len(unscaled))).astype(np.float32),
+        )
+    return Rope(frequencies.astype(np.float32), scale, long)
 
 
-def _gather(config: _Settings) -> _Settings:
+def rope_settings(config: _Settings) -> _Settings:
     """One flat dict with no nulls. Later layers win, in the order that transformers gives them."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     nested = config.get(key) or {}
@@ -111,6 +122,30 @@ def _yarn(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies,
     return _blend(frequencies, slowed, factor), _positive(settings, "attention_factor", scale)
 
 
+def _longrope(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
+    """Ding et al., arXiv 2402.13753. This is its table for short contexts."""
+    short = frequencies / _factors(settings, "short_factor", len(frequencies))
+    context = _positive(settings, "original_max_position_embeddings")
+    factor = _positive(settings, "factor", _positive(settings, "max_position_embeddings") / context)
+    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(context, 2)))
+    return short, _positive(settings, "attention_factor", scale)
+
+
+def _proportional(frequencies: _Frequencies, settings: _Settings) -> tuple[_Frequencies, float]:
+    """Only the fastest pairs turn, at the rates that they have in a whole head."""
+    turning = np.arange(len(frequencies)) < int(
+        _positive(settings, "partial_rotary_factor", 1.0) * len(frequencies)
+    )
+    return frequencies * turning / _positive(settings, "factor", 1.0), 1.0
+
+
+def _factors(settings: _Settings, key: str, count: int) -> _Frequencies:
+    values = settings.get(key)
+    if not isinstance(values, list) or len(values) != count:
+        raise ModelError(f"longrope's {key} must be a list of {count} numbers")
+    return np.array([_positive({key: value}, key) for value in values])
+
+
 def _ramp(values: NDArray[np.float64], low: float, high: float) -> NDArray[np.float64]:
     """0 at `low` and 1 at `high`; a step if they are equal."""
     return np.clip((values - low) / (high - low or 1e-3), 0, 1)
@@ -125,4 +160,6 @@ _KINDS: dict[str, Callable[[_Frequencies, _Settings], tuple[_Frequencies, float]
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
 }

@@ -39,6 +39,7 @@ class Runner(PassRunner):
                 f"{model.max_positions} tokens",
                 "max_model_len",
             )
+        model.set_max_len(self.max_len)
         layout = CacheLayout(model.cache_specs, backend, config)
         operations = [*model.optional_operations, *layout.optional_operations]
         if missing := missing_operations(backend, operations):
@@ -80,9 +81,9 @@ class Runner(PassRunner):
         def forward(ops: Ops) -> Tensor:
             states = self.model.hidden_states(ops, self.kv.layers, every_row=bool(self.head))
             if not self.head:
-                return ops.linear(states[-1], output)
+                return self.model.logits(ops, states[-1], output)
             self.head.write_from_target(ops, states)
-            return ops.linear(ops.output_rows(states[-1]), output)
+            return self.model.logits(ops, ops.output_rows(states[-1]), output)
 
         self.forward = self.backend.record(forward)
 

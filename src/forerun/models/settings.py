@@ -42,12 +42,12 @@ class Settings:
             raise self._bad(key, "true or false")
         return value
 
-    def layer_types(self, usual: list[str], *supported: str) -> list[str]:
+    def layer_types(self, usual: list[str], *supported: str, key: str = "layer_types") -> list[str]:
         """Each layer's kind. `usual` has the family's own pattern, for as many layers."""
-        kinds = self._setting("layer_types", usual)
+        kinds = self._setting(key, usual)
         self.require(
             isinstance(kinds, list) and [it in supported for it in kinds] == [True] * len(usual),
-            f"layer_types must give {' or '.join(supported)} for each of {len(usual)} layers",
+            f"{key} must give {' or '.join(supported)} for each of {len(usual)} layers",
         )
         return list(kinds)
 

@@ -87,7 +87,7 @@ class Weights:
         # Four bits cost the embedding and the output layer far more than other layers.
         self._table_quantization: Quantization = "int8" if quantization else None
         self._unfilled: list[tuple[Matrix, Format, int, Stack]] = []
-        self._parts: dict[str, StoredTensor] = {}  # of fused tensors
+        self.parts: dict[str, StoredTensor] = {}  # of fused tensors, under names of their own
 
     def vector(self, name: str, size: int) -> Floats:
         return self._floats(name, (size,))
@@ -116,7 +116,7 @@ class Weights:
         for part, sizes in parts.items():
             *runs, rest = np.split(rest, np.cumsum(sizes), axis=1)
             for suffix, tensor in stored.items():
-                self._parts[f"{part}.{suffix}"] = SelectedRows(tensor, np.concatenate(runs, None))
+                self.parts[f"{part}.{suffix}"] = SelectedRows(tensor, np.concatenate(runs, None))
 
     def linear(
         self, outputs: Mapping[str, int], inputs: int, bias: bool = False, exact: bool = False
@@ -132,17 +132,35 @@ class Weights:
         """Never quantized further."""
         return self._matrix([{layer: outputs}], inputs, None)
 
-    def gated(self, mlps: Sequence[str], outputs: int, inputs: int, bias: bool = False) -> Matrix:
+    def per_head(self, layers: Sequence[str], outputs: int, inputs: int) -> Matrix:
+        return self._matrix(
+            [{layer: outputs} for layer in layers], inputs, self._table_quantization
+        )
+
+    def gated(
+        self,
+        mlps: Sequence[str],
+        outputs: int,
+        inputs: int,
+        bias: bool = False,
+        keeps_mxfp4: bool = False,
+    ) -> Matrix:
         parts = [{mlp + name: outputs} for mlp in mlps for name in ("gate_proj", "up_proj")]
-        return self._matrix(parts, inputs, self._quantization, bias, gated=True)
+        return self._matrix(parts, inputs, self._quantization, bias, True, keeps_mxfp4)
 
     def experts(
-        self, mlps: Sequence[str], chosen: int, width: int, hidden: int
+        self,
+        mlps: Sequence[str],
+        chosen: int,
+        width: int,
+        hidden: int,
+        bias: bool = False,
+        keeps_mxfp4: bool = False,
     ) -> tuple[Matrix, Matrix]:
-        gate_up = self.gated(mlps, width, hidden)
-        down = self._matrix(
-            [{mlp + "down_proj": hidden} for mlp in mlps], width, self._quantization
-        )
+        """Only a model that needs `mixture` can count on a backend to hold MXFP4."""
+        gate_up = self.gated(mlps, width, hidden, bias, keeps_mxfp4)
+        downs = [{mlp + "down_proj": hidden} for mlp in mlps]
+        down = self._matrix(downs, width, self._quantization, bias, False, keeps_mxfp4)
         each = (gate_up.bytes + down.bytes) // len(mlps)
         self.expert_bytes += each
         self.active_bytes -= each * (len(mlps) - chosen)
@@ -172,7 +190,7 @@ class Weights:
         self._note_conversions()
         total, done = sum(stack.shape[0] * stack.shape[1] for *_, stack in self._unfilled), 0
         for matrix, format, part, stack in self._unfilled:
-            as_blocks = _BLOCKS.get(stack.dtype) == format
+            as_blocks = _BLOCKS.get(stack.dtype) == format or format == "mxfp4"
             as_stored = as_blocks or (stack.dtype in _FLOATS and format != "f32")
             fill = matrix.fill_blocks if as_blocks else matrix.fill
             for start, stop in stack.slabs():
@@ -195,7 +213,7 @@ class Weights:
             _log.warning("%s: its %s tensors load as int8", self.checkpoint.name, types)
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        return self._parts.get(name) or self.checkpoint.tensor(name, shape)
+        return self.parts.get(name) or self.checkpoint.tensor(name, shape)
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> Floats:
         values = self._tensor(name, shape).floats(0, shape[0]).reshape(shape).copy()
@@ -217,11 +235,14 @@ class Weights:
         quantization: Quantization,
         bias: bool = False,
         gated: bool = False,
+        keeps_mxfp4: bool = False,
     ) -> Matrix:
         stacks = [self._stack(outputs, inputs) for outputs in parts]
         formats = {_format(stack.dtype, quantization) for stack in stacks}
         common: Format = "f32" if formats & _FLOATS.keys() else "int8"
         format = formats.pop() if len(formats) == 1 else common
+        if keeps_mxfp4 and all(stack.dtype == "mxfp4" for stack in stacks):
+            format = "mxfp4"
         count = len(parts) // (2 if gated else 1)
         matrix = self._backend.matrix(format, *stacks[0].shape, gated, count)
         self.bytes += matrix.bytes

@@ -39,7 +39,7 @@ class RecordingRunner(Runner):
         def forward(ops: Ops) -> Tensor:
             states = self.model.hidden_states(ops, self.kv.layers, every_row=True)
             ops.remember(ops.norm_heads(states[-2], ones, self.model.epsilon), table)
-            return ops.linear(ops.output_rows(states[-1]), output)
+            return self.model.logits(ops, ops.output_rows(states[-1]), output)
 
         self.forward = self.backend.record(forward)
         self._read = self.backend.record(lambda ops: ops.recall(table))

@@ -62,6 +62,7 @@ class Format(enum.Enum):
     int4 = 4
     q8_0 = 5
     q4_k = 6
+    mxfp4 = 7
 
 class Matrix:
     bytes: int
@@ -89,10 +90,17 @@ class RecurrentCache:
 
 class KvCache:
     def __init__(
-        self, cpu: Cpu, format: Format, layers: int, heads: int, head_dim: int, pages: int
+        self,
+        cpu: Cpu,
+        format: Format,
+        layers: int,
+        heads: int,
+        head_dim: int,
+        pages: int,
+        latent: bool,
     ) -> None: ...
     @staticmethod
-    def page_bytes(format: Format, layers: int, heads: int, head_dim: int) -> int: ...
+    def page_bytes(format: Format, layers: int, heads: int, head_dim: int, latent: bool) -> int: ...
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None: ...
 
 class Program:

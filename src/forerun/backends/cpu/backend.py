@@ -13,6 +13,7 @@ from forerun.backends.contract import (
     Draw,
     Floats,
     Format,
+    LatentShape,
     Links,
     Matrix,
     Ops,
@@ -160,12 +161,22 @@ class CpuBackend:
 
     def page_bytes(self, shape: CacheShape, format: Format) -> int:
         return _native.KvCache.page_bytes(
-            _native.Format[format], shape.layers, shape.heads, shape.head_dim
+            _native.Format[format],
+            shape.layers,
+            shape.heads,
+            shape.head_dim,
+            isinstance(shape, LatentShape),
         )
 
     def cache(self, shape: CacheShape, format: Format, pages: int) -> _native.KvCache:
         return _native.KvCache(
-            self._cpu, _native.Format[format], shape.layers, shape.heads, shape.head_dim, pages
+            self._cpu,
+            _native.Format[format],
+            shape.layers,
+            shape.heads,
+            shape.head_dim,
+            pages,
+            isinstance(shape, LatentShape),
         )
 
     def recurrent_cache(

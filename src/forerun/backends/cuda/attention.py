@@ -69,27 +69,31 @@ def attend(
 ) -> Launch:
     _, _, kv_heads, head_dim = layer.shape
     group, dimensions = queries.width // head_dim // kv_heads, _padded(head_dim)
-    stage_bytes = 2 * _KEYS.value * dimensions * layer.element_size()
+    step = _KEYS.value if dimensions <= 256 else 16  # wide heads would overflow shared memory
+    stage_bytes = len(layer) * step * dimensions * layer.element_size()
     return launch(
         _attend,
         (triton.cdiv(2 * gpu.processors, kv_heads), kv_heads),
-        *(queries.data, *layer, *partial, *jobs),
+        *(queries.data, layer[0], layer[1] if len(layer) > 1 else None, *partial, *jobs),
         *(packed.table, packed.records, packed.mask_offsets, packed.ancestors, float(scale)),
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
         DIMENSIONS=dimensions,
         TILE_ROWS=tile_shape(group, layer)[1],
+        STEP=step,
         num_stages=2 if 3 * stage_bytes <= gpu.shared_bytes else 1,
     )
 
 
-def merge(packed: Packed, partial: Partial, head_dim: int, out: Value) -> Launch:
+def merge(
+    packed: Packed, partial: Partial, head_dim: int, sinks: torch.Tensor | None, out: Value
+) -> Launch:
     heads, at_once = out.width // head_dim, 4
     return launch(
         _merge,
         (out.rows.bound, triton.cdiv(heads, at_once)),
-        *(*partial, packed.mask_offsets, out.data, out.rows.live),
+        *(*partial, sinks, packed.mask_offsets, out.data, out.rows.live),
         HEADS=heads,
         AT_ONCE=at_once,
         HEAD_DIM=head_dim,
@@ -153,6 +157,7 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     DIMENSIONS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
+    STEP: tl.constexpr,  # keys of a block that are taken at a time
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head, rows, dimensions = tl.program_id(1), tl.arange(0, TILE_ROWS), tl.arange(0, DIMENSIONS)
@@ -175,8 +180,11 @@ def _attend(
         total = tl.zeros((TILE_ROWS,), tl.float32)
         sums = tl.zeros((TILE_ROWS, DIMENSIONS), tl.float32)
         first_block = start // _KEYS + ((lane - start // _KEYS) & (LANES - 1))
-        for block in range(first_block, tl.cdiv(end, _KEYS), LANES):
-            positions = block * _KEYS + tl.arange(0, _KEYS)
+        STEPS: tl.constexpr = _KEYS // STEP
+        for step in range(tl.cdiv(tl.maximum(tl.cdiv(end, _KEYS) - first_block, 0), LANES) * STEPS):
+            turn = step // STEPS
+            block = first_block + turn * LANES
+            positions = block * _KEYS + (step - turn * STEPS) * STEP + tl.arange(0, STEP)
             used, depths = (positions >= start) & (positions < end), positions - draft_start
             columns = tl.load(ancestors + first * MAX_DEPTH + depths, used & (depths >= 0), 0)
             places = tl.where(depths >= 0, draft_start + columns, positions)
@@ -184,7 +192,10 @@ def _attend(
             entries = page * PAGE_TOKENS + places % PAGE_TOKENS
             stored = ((entries * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dimensions[None, :]
             block_keys = tl.load(keys + stored, used[:, None] & real, 0)
-            block_values = tl.load(values + stored, used[:, None] & real, 0)
+            if values is None:  # a latent cache
+                block_values = block_keys
+            else:
+                block_values = tl.load(values + stored, used[:, None] & real, 0)
 
             scores = tl.dot(tile, tl.trans(block_keys), input_precision="ieee") * scale
             seen = (positions[None, :] >= starts[:, None]) & (positions[None, :] < ends[:, None])
@@ -208,6 +219,7 @@ def _merge(
     all_sums: tl.tensor,
     tops: tl.tensor,
     totals: tl.tensor,
+    sinks: tl.tensor,
     mask_offsets: tl.tensor,
     out: tl.tensor,
     live: tl.tensor,
@@ -226,8 +238,14 @@ def _merge(
     ]
     parts = (row * LANES + lanes[:, None]) * HEADS + heads[None, :]
     top = tl.load(tops + parts, filled, _NO_SCORE)
-    shares = tl.exp(top - tl.max(top, 0)[None, :])
+    highest = tl.max(top, 0)
+    if sinks is not None:
+        sink = tl.load(sinks + heads, heads < HEADS, 0)
+        highest = tl.maximum(highest, sink)
+    shares = tl.exp(top - highest[None, :])
     total = tl.sum(tl.load(totals + parts, filled, 0) * shares, 0)
+    if sinks is not None:
+        total += tl.exp(sink - highest)
     spread = parts[:, :, None] * HEAD_DIM + dimensions[None, None, :]
     sums = tl.load(
         all_sums + spread, filled[:, :, None] & (dimensions < HEAD_DIM)[None, None, :], 0

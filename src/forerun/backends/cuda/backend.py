@@ -53,8 +53,8 @@ class CudaBackend(DeviceMemory):
 
     def record(self, forward: Callable[[Ops], Tensor]) -> CudaPass:
         tape = self._tape(forward)
-        windows = [step.arguments[-1] for step in tape.steps if step.name == "sliding_attention"]
-        self._make_room_for(max(windows, default=-1) + 1)
+        windows = [step.arguments[4] for step in tape.steps if step.name == "layer_attention"]
+        self._make_room_for(max((it + 1 for it in windows if it is not None), default=0))
         recorded = CudaPass(self.gpu, self.tilings, tape)
         if self.gpu.is_real and any(step.name == "embed" for step in tape.steps):  # a whole model
             self._steps[0] = 0  # no slots

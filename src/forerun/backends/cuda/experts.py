@@ -26,12 +26,14 @@ def max_tiles(picks: int, experts: int, tile_rows: int) -> int:
     return min(picks, experts + picks // tile_rows)
 
 
-def route(scores: Value, routing: Routing, bias: torch.Tensor, picks: Picks) -> Launch:
+def route(
+    scores: Value, routing: Routing, bias: torch.Tensor, scales: torch.Tensor | None, picks: Picks
+) -> Launch:
     size = scores.width // routing.groups
     return launch(
         _route,
         (scores.rows.bound,),
-        *(scores.data, bias, *picks, scores.rows.live, float(routing.scale)),
+        *(scores.data, bias, scales, *picks, scores.rows.live, float(routing.scale)),
         CHOSEN=routing.chosen,
         SIGMOID=routing.sigmoid,
         NORMALIZE=routing.normalize,
@@ -44,13 +46,15 @@ def route(scores: Value, routing: Routing, bias: torch.Tensor, picks: Picks) -> 
     )
 
 
-def group(picks: Picks, rows: Rows, count: int, tiles: ExpertTiles, read: torch.Tensor) -> Launch:
+def group(
+    picked: torch.Tensor, rows: Rows, count: int, tiles: ExpertTiles, read: torch.Tensor
+) -> Launch:
     """Also writes to `read` how many experts were picked."""
     return launch(
         _group,
         (tiles.bound,),
-        *(picks.experts, rows.live, tiles.experts, tiles.picks, read),
-        CHOSEN=picks.experts.shape[1],
+        *(picked, rows.live, tiles.experts, tiles.picks, read),
+        CHOSEN=picked.shape[1],
         BINS=max(32, triton.next_power_of_2(count + 1)),
         TILE_ROWS=tiles.picks.shape[1],
     )
@@ -75,6 +79,7 @@ def _first_best(ranks: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 def _route(
     scores: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     picked: tl.tensor,
     weights: tl.tensor,
     live: tl.tensor,
@@ -121,6 +126,8 @@ def _route(
         probabilities = probabilities / tl.maximum(
             tl.sum(tl.where(order >= 0, probabilities, 0)), 1e-12
         )
+    if scales is not None:
+        probabilities *= tl.load(scales + experts, real, 0)
     tl.store(picked + row * CHOSEN + order, experts, order >= 0)
     tl.store(weights + row * CHOSEN + order, probabilities * scale, order >= 0)
 

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from forerun.backends.contract import Glu
 from forerun.backends.cuda.buffers import Value
 from forerun.backends.cuda.gpu import Launch, launch
 from forerun.backends.torch.matrix import GROUP, DeviceMatrix
@@ -43,6 +44,7 @@ def product(
     compute_dtype: torch.dtype,
     tiling: Tiling,
     tiles: ExpertTiles | None = None,
+    glu: Glu | None = None,
 ) -> Launch:
     """Quantized weights are multiplied in the type `compute_dtype`."""
     count = tiles.bound if tiles else triton.cdiv(x.rows.bound, tiling.rows)
@@ -60,7 +62,11 @@ def product(
         OUTPUTS=matrix.rows,
         INPUTS=matrix.inputs,
         BITS=matrix.bits,
+        MXFP4=matrix.format == "mxfp4",
         GATED=matrix.gated,
+        GLU=glu.kind if glu else "silu",
+        ALPHA=glu.alpha if glu else 0.0,
+        LIMIT=glu.limit if glu else 0.0,
         TYPE=_TYPES[matrix.float_type or compute_dtype],
         TILE_ROWS=tiling.rows,
         TILE_OUTPUTS=tiling.outputs,
@@ -81,6 +87,7 @@ def embedding(ids: torch.Tensor, table: DeviceMatrix, out: Value) -> Launch:
         out.rows.live,
         INPUTS=table.inputs,
         BITS=table.bits,
+        MXFP4=table.format == "mxfp4",
         TILE_ROWS=rows,
         TILE_INPUTS=inputs,
     )
@@ -109,6 +116,7 @@ def _weights(
     step: tl.tensor,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    MXFP4: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> tl.tensor:
     """What the rows stand for, in the `step`-th stretch of SIZE inputs."""
@@ -122,8 +130,12 @@ def _weights(
         if BITS == 4:
             level = tl.join(level & 15, level >> 4)
         level = tl.reshape(level, (rows.shape[0], OWN, _GROUP))
+        if MXFP4:  # a sign, two bits of exponent and one of mantissa
+            size = tl.where(level & 4 == 0, level & 3, ((level & 1) + 2) << ((level >> 1 & 1) + 1))
+            level = tl.where(level & 8 == 0, 16 + size, 16 - size)
+        ZERO: tl.constexpr = 16 if MXFP4 else 2 ** (BITS - 1)
         # These bits are the float 2**23 + level, which spares the GPU's slow conversion unit.
-        signed = (level | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + 2 ** (BITS - 1))
+        signed = (level | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
         grouped = signed * _span(scales, rows, step * OWN, OWN, GROUPS).to(tl.float32)[:, :, None]
         if centres is not None:
             grouped += _span(centres, rows, step * OWN, OWN, GROUPS).to(tl.float32)[:, :, None]
@@ -146,7 +158,11 @@ def _product(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    MXFP4: tl.constexpr,
     GATED: tl.constexpr,
+    GLU: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     TYPE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -176,7 +192,9 @@ def _product(
         if INPUTS % TILE_INPUTS != 0:
             wanted = wanted & (inputs[None, :] < INPUTS)
         given = tl.load(x_rows + inputs[None, :], wanted, 0).to(TYPE)
-        weights = _weights(stored, scales, centres, wide_rows, step, INPUTS, BITS, TILE_INPUTS)
+        weights = _weights(
+            stored, scales, centres, wide_rows, step, INPUTS, BITS, MXFP4, TILE_INPUTS
+        )
         sums = tl.dot(given, tl.trans(weights.to(TYPE)), sums, input_precision="ieee")
 
     if bias is not None:
@@ -184,7 +202,14 @@ def _product(
     PARTS: tl.constexpr = 2 if GATED else 1
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (TILE_ROWS, TILE_OUTPUTS // 2, 2)))
-        results = gate / (1 + tl.exp(-gate)) * up
+        if GLU == "clamped":
+            gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1
+            steepened = ALPHA * gate
+        elif GLU == "gelu":
+            steepened = 1.59576912 * (gate + 0.044715 * gate * gate * gate)
+        else:
+            steepened = gate
+        results = gate / (1 + tl.exp(-steepened)) * up
     else:
         results = sums
     columns = block * (TILE_OUTPUTS // PARTS) + tl.arange(0, TILE_OUTPUTS // PARTS)
@@ -205,6 +230,7 @@ def _embed(
     live: tl.tensor,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
+    MXFP4: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
@@ -213,7 +239,7 @@ def _embed(
         return
     rows = first + tl.arange(0, TILE_ROWS)
     tokens = tl.load(ids + rows, rows < count, 0).to(tl.int64)
-    weights = _weights(stored, scales, centres, tokens, step, INPUTS, BITS, TILE_INPUTS)
+    weights = _weights(stored, scales, centres, tokens, step, INPUTS, BITS, MXFP4, TILE_INPUTS)
     columns = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
     inside = (rows < count)[:, None] & (columns < INPUTS)[None, :]
     places = rows.to(tl.int64)[:, None] * INPUTS + columns[None, :]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.backends.contract import Activation, Routing
+from forerun.backends.contract import Activation, Glu, Routing
 from forerun.backends.cuda import attention, experts, matmul, rowwise
 from forerun.backends.cuda.attention import Jobs
 from forerun.backends.cuda.buffers import Buffers, Rows, Value
@@ -113,6 +113,8 @@ class Planner:
         gate_up: DeviceMatrix,
         down: DeviceMatrix,
         residual: Operand,
+        glu: Glu | None = None,
+        scales: Tensor | None = None,
     ) -> Value:
         x, residual, space, chosen = (
             self.plain(x),
@@ -125,25 +127,25 @@ class Planner:
         picks = experts.Picks(
             *(take(rows.capacity, chosen, it) for it in (torch.int32, torch.float32))
         )
-        room = experts.max_tiles(rows.capacity * chosen, count, first.rows)
-        tiles = matmul.ExpertTiles(
-            take(room, 1, torch.int32),
-            take(room, first.rows, torch.int32),
-            experts.max_tiles(rows.bound * chosen, count, first.rows),
-            chosen,
-        )
+        tiles = self._tiles(rows, chosen, count, first.rows)
         inner = Value(take(rows.capacity * chosen, down.inputs, space.compute_dtype), rows)
         results = take(rows.capacity * chosen, down.outputs, torch.float32)
         out, own_tiles = self._new(rows, down.outputs), tiles._replace(picks_per_input=1)
         self.launches += [
-            experts.route(scores, routing, bias, picks),
-            experts.group(picks, rows, count, tiles, space.experts_read[self._expert_layers :]),
-            matmul.product(x, gate_up, None, inner.data, space.gpu.compute_dtype, first, tiles),
+            experts.route(scores, routing, bias, scales, picks),
+            experts.group(
+                picks.experts, rows, count, tiles, space.experts_read[self._expert_layers :]
+            ),
+            matmul.product(
+                x, gate_up, None, inner.data, space.gpu.compute_dtype, first, tiles, glu
+            ),
             matmul.product(inner, down, None, results, space.gpu.compute_dtype, second, own_tiles),
             experts.combine(results, picks, residual, out.data),
         ]
         self._expert_layers += 1
         return out
+
+    mixture = experts
 
     def recall(self, states: DeviceStates) -> Value:
         out = self._new(self._tokens, states.rows.shape[1])
@@ -158,12 +160,80 @@ class Planner:
         self._store(self._space.packed, kv, None, cache.entries[layer])
 
     def attention(self, qkv: Operand, cache: DeviceCache, layer: int, scale: float) -> Value:
-        return self._attend(self._space.packed, qkv, cache, layer, scale)
+        return self.layer_attention(qkv, cache, layer, scale, None, True, None)
 
-    def sliding_attention(
-        self, qkv: Operand, cache: DeviceCache, layer: int, scale: float, index: int
+    def layer_attention(
+        self,
+        x: Operand,
+        cache: DeviceCache,
+        layer: int,
+        scale: float,
+        sliding: int | None,
+        stores: bool,
+        sinks: Tensor | None,
     ) -> Value:
-        return self._attend(self._space.sliding[index], qkv, cache, layer, scale)
+        space, stored, shape = self._space, cache.entries[layer], cache.shape
+        packed = space.packed if sliding is None else space.sliding[sliding]
+        width = (x if isinstance(x, Value) else x.x).width - stores * stored[:, 0].numel()
+        heads, lanes = width // shape.head_dim, attention.LANES.value
+        jobs = self._listed_jobs(attention.tile_shape(heads // shape.heads, stored)[0])
+        queries = self._new(self._tokens, width, stored.dtype)
+        sizes = width, heads, heads
+        partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in sizes))
+        out = self._new(self._tokens, width, space.compute_dtype)
+        self._store(packed, x, queries.data, stored if stores else None)
+        self.launches += [
+            attention.attend(space.gpu, packed, jobs, queries, stored, scale, partial),
+            attention.merge(packed, partial, shape.head_dim, sinks, out),
+        ]
+        return out
+
+    def slice_heads(self, x: Operand, heads: int, start: int, width: int) -> Value:
+        x = self.plain(x)
+        out = self._new(x.rows, heads * width)
+        self.launches.append(rowwise.copy_heads(x.data, start, out, 0, heads, width))
+        return out
+
+    def join_heads(self, left: Operand, right: Operand, heads: int) -> Value:
+        left, right = self.plain(left), self.plain(right)
+        out = self._new(left.rows, left.width + right.width)
+        for part, column in ((left, 0), (right, left.width // heads)):
+            self.launches.append(
+                rowwise.copy_heads(part.data, 0, out, column, heads, part.width // heads)
+            )
+        return out
+
+    def linear_heads(self, x: Operand, matrix: DeviceMatrix) -> Value:
+        """As if every row had picked every expert, in order."""
+        x, space, heads = self.plain(x), self._space, matrix.count
+        rows, tiling = x.rows, space.tilings.of_experts(matrix)
+        picked = torch.arange(heads, dtype=torch.int32, device=space.gpu.device).repeat(
+            rows.capacity, 1
+        )
+        tiles, unused = (
+            self._tiles(rows, heads, heads, tiling.rows),
+            space.buffers.take(1, 1, torch.int32),
+        )
+        out, own_tiles = self._new(rows, heads * matrix.outputs), tiles._replace(picks_per_input=1)
+        self.launches += [
+            experts.group(picked, rows, heads, tiles, unused),
+            matmul.product(x, matrix, None, out.data, space.gpu.compute_dtype, tiling, own_tiles),
+        ]
+        return out
+
+    def soft_cap(self, x: Operand, cap: float) -> Value:
+        x = self.plain(x)
+        out = self._new(x.rows, x.width)
+        self.launches.append(rowwise.soft_cap(x.data, cap, out))
+        return out
+
+    def scale_by_position(self, x: Operand, columns: int, beta: float, period: int) -> Value:
+        x, positions = self.plain(x), self._space.packed.positions
+        out = self._new(x.rows, x.width)
+        self.launches.append(
+            rowwise.scale_by_position(x.data, positions, columns, beta, period, out)
+        )
+        return out
 
     def add(self, left: Operand, right: Operand) -> Value:
         left, right = self.plain(left), self.plain(right)
@@ -228,24 +298,15 @@ class Planner:
         self.launches.append(rowwise.copy(x.data, out.data, out.rows, index))
         return out
 
-    def _attend(
-        self, packed: Packed, qkv: Operand, cache: DeviceCache, layer: int, scale: float
-    ) -> Value:
-        space, stored, shape = self._space, cache.entries[layer], cache.shape
-        whole = (qkv if isinstance(qkv, Value) else qkv.x).width
-        width = whole - 2 * shape.heads * shape.head_dim
-        heads, lanes = width // shape.head_dim, attention.LANES.value
-        jobs = self._listed_jobs(attention.tile_shape(heads // shape.heads, stored)[0])
-        queries = self._new(self._tokens, width, stored.dtype)
-        sizes = width, heads, heads
-        partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in sizes))
-        out = self._new(self._tokens, width, space.compute_dtype)
-        self._store(packed, qkv, queries.data, stored)
-        self.launches += [
-            attention.attend(space.gpu, packed, jobs, queries, stored, scale, partial),
-            attention.merge(packed, partial, shape.head_dim, out),
-        ]
-        return out
+    def _tiles(self, rows: Rows, chosen: int, count: int, tile_rows: int) -> matmul.ExpertTiles:
+        take, room = (
+            self._space.buffers.take,
+            experts.max_tiles(rows.capacity * chosen, count, tile_rows),
+        )
+        bound = experts.max_tiles(rows.bound * chosen, count, tile_rows)
+        return matmul.ExpertTiles(
+            take(room, 1, torch.int32), take(room, tile_rows, torch.int32), bound, chosen
+        )
 
     def _new(self, rows: Rows, width: int, dtype: torch.dtype = torch.float32) -> Value:
         return Value(self._space.buffers.take(rows.capacity, width, dtype), rows)
@@ -255,7 +316,9 @@ class Planner:
         self.launches.append(rowwise.norm(x, weights, float(epsilon), out.data))
         return out
 
-    def _store(self, packed: Packed, x: Operand, queries: Tensor | None, layer: Tensor) -> None:
+    def _store(
+        self, packed: Packed, x: Operand, queries: Tensor | None, layer: Tensor | None
+    ) -> None:
         given = x if isinstance(x, Rotated) else Rotated(x)
         self.launches.append(rowwise.place(given, queries, layer, packed.cache_entries))
 

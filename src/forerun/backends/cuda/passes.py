@@ -93,7 +93,7 @@ class CudaPass:
         self._space, old, self._capacity = None, None, capacity
         steps, device = self._tape.steps, self._gpu.device
         width = next((step.arguments[0] for step in steps if step.name == "input"), 0)
-        layers = sum(step.name == "experts" for step in steps)
+        layers = sum(step.name in ("experts", "mixture") for step in steps)
         self._space = Workspace(
             self._gpu,
             self._tilings,

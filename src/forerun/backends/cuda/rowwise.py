@@ -74,6 +74,36 @@ def gate(x: torch.Tensor, gates: torch.Tensor, activation: str, out: Value) -> L
     return launch(_gate, grid, x, gates, out.data, out.rows.live, ACTIVATION=activation, **sizes)
 
 
+def copy_heads(
+    source: torch.Tensor, start: int, out: Value, column: int, heads: int, width: int
+) -> Launch:
+    """`width` columns of each head, from `start` in the source's to `column` in the result's."""
+    return launch(
+        _copy_heads,
+        (out.rows.bound, triton.cdiv(heads * width, _SPAN.value)),
+        *(source, out.data, out.rows.live, start, column),
+        HEADS=heads,
+        WIDTH=width,
+        SOURCE=source.shape[1] // heads,
+        TARGET=out.width // heads,
+    )
+
+
+def soft_cap(x: torch.Tensor, cap: float, out: Value) -> Launch:
+    grid = out.rows.bound, triton.cdiv(out.width, _SPAN.value)
+    return launch(_soft_cap, grid, x, out.data, out.rows.live, float(cap), WIDTH=out.width)
+
+
+def scale_by_position(
+    x: torch.Tensor, positions: torch.Tensor, columns: int, beta: float, period: int, out: Value
+) -> Launch:
+    grid = out.rows.bound, triton.cdiv(out.width, _SPAN.value)
+    arguments = x, positions, out.data, out.rows.live, float(beta)
+    return launch(
+        _scale_by_position, grid, *arguments, WIDTH=out.width, SCALED=columns, PERIOD=period
+    )
+
+
 def rotations(
     positions: torch.Tensor, frequencies: torch.Tensor, scale: float, out: Value
 ) -> Launch:
@@ -94,7 +124,8 @@ def place(
 ) -> Launch:
     """Rotates a value. Keys and values go to a layer of the cache, and the rest to `leading`."""
     x, turns = given.x, given.turns
-    keys, values = (None, None) if layer is None else layer
+    keys = None if layer is None else layer[0]
+    values = None if layer is None or len(layer) == 1 else layer[1]
     return launch(
         _place,
         (x.rows.bound, triton.cdiv(x.width, _SPAN.value)),
@@ -197,6 +228,57 @@ def _gate(
 
 
 @triton.jit
+def _copy_heads(
+    source: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    column: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SOURCE: tl.constexpr,
+    TARGET: tl.constexpr,
+) -> None:
+    row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    inside, head = (places < HEADS * WIDTH) & (row < tl.load(live)), row * HEADS + places // WIDTH
+    values = tl.load(source + head * SOURCE + start + places % WIDTH, inside, 0)
+    tl.store(out + head * TARGET + column + places % WIDTH, values.to(tl.float32), inside)
+
+
+@triton.jit
+def _soft_cap(
+    x: tl.tensor, out: tl.tensor, live: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    inside = (columns < WIDTH) & (row < tl.load(live))
+    values = tl.load(x + row * WIDTH + columns, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, cap * (2 / (1 + tl.exp(-2 * values / cap)) - 1), inside)
+
+
+@triton.jit
+def _scale_by_position(
+    x: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    beta: tl.tensor,
+    WIDTH: tl.constexpr,
+    SCALED: tl.constexpr,
+    PERIOD: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    if row >= tl.load(live):
+        return
+    factor = 1 + beta * tl.log((1 + tl.load(positions + row) // PERIOD).to(tl.float32))
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0).to(tl.float32)
+    tl.store(
+        out + row * WIDTH + columns,
+        tl.where(columns < SCALED, values * factor, values),
+        columns < WIDTH,
+    )
+
+
+@triton.jit
 def _geglu(x: tl.tensor, out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(live):
@@ -274,7 +356,7 @@ def _place(
         sines = tl.load(turns + row * 2 * PAIRS + PAIRS + pair, turning, 0)
         own = own * cosines + tl.where(is_second, other, -other) * sines
 
-    LEADING: tl.constexpr = WIDTH - 2 * KEY_WIDTH
+    LEADING: tl.constexpr = WIDTH - (1 if values is None else 2) * KEY_WIDTH
     if leading is not None:
         narrowed = _saturated(own, leading.dtype.element_ty)
         tl.store(leading + row * LEADING + columns, narrowed, columns < LEADING)
@@ -282,4 +364,7 @@ def _place(
         stored, offsets = _saturated(own, keys.dtype.element_ty), columns - LEADING
         places = tl.load(entries + row).to(tl.int64) * KEY_WIDTH + offsets
         tl.store(keys + places, stored, (offsets >= 0) & (offsets < KEY_WIDTH))
-        tl.store(values + places - KEY_WIDTH, stored, (offsets >= KEY_WIDTH) & (columns < WIDTH))
+        if values is not None:
+            tl.store(
+                values + places - KEY_WIDTH, stored, (offsets >= KEY_WIDTH) & (columns < WIDTH)
+            )

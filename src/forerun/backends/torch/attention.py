@@ -74,15 +74,22 @@ def _blocks(
 
 
 def attend(
-    queries: torch.Tensor, layer: torch.Tensor, blocks: Sequence[Block], scale: float
+    queries: torch.Tensor,
+    layer: torch.Tensor,
+    blocks: Sequence[Block],
+    scale: float,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """One tile's queries, [rows, heads * head_dim], over one layer of the cache."""
     _, _, kv_heads, head_dim = layer.shape
     tile = padded(queries).view(TILE_ROWS, kv_heads, -1, head_dim).transpose(0, 1).flatten(1, 2)
     top = torch.full_like(tile[..., :1], _NO_SCORE)
     total, sums = torch.zeros_like(top), torch.zeros_like(tile)
+    if sinks is not None:
+        top, total = sinks.view(kv_heads, -1).repeat(1, TILE_ROWS)[..., None], total + 1
     for entries, hidden in blocks:
-        keys, values = layer.index_select(1, entries).float().transpose(1, 2)
+        stored = layer.index_select(1, entries).float().transpose(1, 2)
+        keys, values = stored[0], stored[-1]
         scores = (tile @ keys.mT * scale).unflatten(1, (TILE_ROWS, -1))
         scores = scores.masked_fill(hidden, -torch.inf).flatten(1, 2)
         new_top = torch.maximum(top, scores.amax(-1, keepdim=True))

@@ -31,14 +31,14 @@ def _trials(
     step: Step, later: list[Step], compute_dtype: torch.dtype
 ) -> Iterator[tuple[Hashable, _Trial]]:
     match step:
-        case ("linear" | "experts", _):
+        case ("linear" | "linear_heads" | "experts" | "mixture", _):
             for it in _matrices(step):
                 product = partial(multiply, matrix=it, compute_dtype=compute_dtype)
                 yield (it.format, it.rows, it.inputs), (product, (it.inputs,))
         case ("rms_norm" | "norm_heads", (_, weights, epsilon)):
             shape = tuple(weights.shape)
             yield shape, (partial(normalize, weights=weights, epsilon=epsilon), shape)
-        case ("attention" | "sliding_attention", (_, cache, _, scale, *_)):
+        case ("attention" | "layer_attention", (_, cache, _, scale, *_)):
             # The output projection comes next, and shows how wide the queries are.
             projection = next((it for each in later for it in _matrices(each)), None)
             if projection and projection.inputs % (cache.shape.heads * cache.shape.head_dim) == 0:
@@ -51,7 +51,9 @@ def _matrices(step: Step) -> list[DeviceMatrix]:
 
 def _attend(cache: DeviceCache, scale: float, queries: torch.Tensor) -> torch.Tensor:
     device = queries.device
-    layer = _noise(2, BLOCK_KEYS, cache.shape.heads, cache.shape.head_dim).to(device)
+    layer = _noise(len(cache.entries[0]), BLOCK_KEYS, cache.shape.heads, cache.shape.head_dim).to(
+        device
+    )
     hidden = torch.zeros(TILE_ROWS, 1, BLOCK_KEYS, dtype=torch.bool, device=device)
     return attend(queries, layer, [Block(torch.arange(BLOCK_KEYS, device=device), hidden)], scale)
 

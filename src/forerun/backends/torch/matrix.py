@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.contract import Floats, Format, Matrix
+from forerun.backends.contract import MXFP4_LEVELS, Floats, Format, Matrix
 from forerun.backends.torch.devices import memory_errors
 from forerun.backends.torch.storage import upload
 
 GROUP = 32
-BITS: dict[Format, int] = {"int8": 8, "q8_0": 8, "int4": 4, "q4_k": 4}
+BITS: dict[Format, int] = {"int8": 8, "q8_0": 8, "int4": 4, "q4_k": 4, "mxfp4": 4}
 
 _REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0)  # levels that a group's largest weight may take
 
@@ -54,6 +54,11 @@ def quantize(rows: torch.Tensor, bits: int) -> Groups:
 def from_gguf(rows: NDArray[np.uint8], format: Format) -> Groups:
     if format == "q4_k":
         return _from_q4_k(torch.tensor(rows).view(len(rows), -1, 144))
+    if format == "mxfp4":
+        exponents, codes = torch.tensor(rows).view(len(rows), -1, 17).split([1, 16], -1)
+        return Groups(
+            torch.cat([codes & 15, codes >> 4], -1), (exponents[..., 0] - 128.0).exp2().half()
+        )
     blocks = torch.tensor(rows).view(len(rows), -1, 2 + GROUP * BITS[format] // 8)
     body = blocks[..., 2:]
     levels = body ^ 0x80 if BITS[format] == 8 else torch.cat([body & 15, body >> 4], -1)
@@ -150,8 +155,14 @@ class DeviceMatrix:
             return levels
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], -1)
-        weights = levels.view(len(levels), -1, GROUP).float()
-        weights.sub_(1 << self.bits - 1).mul_(factors[0][..., None])
+        levels = levels.view(len(levels), -1, GROUP)
+        if self.format == "mxfp4":
+            weights = torch.tensor(MXFP4_LEVELS, dtype=torch.float32, device=levels.device)[
+                levels.int()
+            ]
+        else:
+            weights = levels.float().sub_(1 << self.bits - 1)
+        weights.mul_(factors[0][..., None])
         for centres in factors[1:]:
             weights.add_(centres[..., None])
         return weights.flatten(1)[:, : self.inputs]

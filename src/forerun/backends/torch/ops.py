@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from forerun.backends.contract import Activation, Floats, Links, Routing
+from forerun.backends.contract import Activation, Floats, Glu, Links, Routing
 from forerun.backends.torch.attention import TorchBatch, attend
 from forerun.backends.torch.matrix import DeviceMatrix
 from forerun.backends.torch.recurrent import DeviceRecurrentCache
 from forerun.backends.torch.storage import DeviceCache, DeviceStates, upload
-from forerun.backends.torch.tiles import by_tiles, multiply, normalize
+from forerun.backends.torch.tiles import by_tiles, combine, multiply, normalize
 
 
 class TorchOps:
@@ -71,19 +71,41 @@ class TorchOps:
         gate_up: DeviceMatrix,
         down: DeviceMatrix,
         residual: Tensor,
+        glu: Glu | None = None,
+        scales: Tensor | None = None,
     ) -> Tensor:
         """PyTorch has no grouped product for every device, so the host must see the choices."""
         picks, weights = _route(scores, routing, bias)
+        weights = weights if scales is None else weights * scales[picks]
         chosen = picks.flatten().cpu().numpy()
         results = x.new_empty(len(chosen), down.outputs)
         experts = np.unique(chosen).tolist()
         for expert in experts:
             places = self._index(np.flatnonzero(chosen == expert))
-            inner = multiply(x[places // routing.chosen], gate_up, self._compute_dtype, expert)
+            inner = multiply(x[places // routing.chosen], gate_up, self._compute_dtype, expert, glu)
             results[places] = multiply(inner, down, self._compute_dtype, expert)
         self.experts_read.append(len(experts))
         weighted = results.view(*picks.shape, down.outputs) * weights[..., None]
         return sum(weighted.unbind(1), residual)
+
+    mixture = experts
+
+    def linear_heads(self, x: Tensor, matrix: DeviceMatrix) -> Tensor:
+        heads = enumerate(x.split(matrix.inputs, 1))
+        return torch.cat([multiply(it, matrix, self._compute_dtype, head) for head, it in heads], 1)
+
+    def slice_heads(self, x: Tensor, heads: int, start: int, width: int) -> Tensor:
+        return torch.unflatten(x, 1, (heads, -1))[..., start : start + width].flatten(1)
+
+    def join_heads(self, left: Tensor, right: Tensor, heads: int) -> Tensor:
+        return torch.cat([it.unflatten(1, (heads, -1)) for it in (left, right)], 2).flatten(1)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * (2 / (1 + (x * (-2 / cap)).exp()) - 1)
+
+    def scale_by_position(self, x: Tensor, columns: int, beta: float, period: int) -> Tensor:
+        factors = (1 + beta * np.log1p(self._batch.positions // period)).astype(np.float32)
+        return self.join(x[:, :columns] * upload(factors, self._device)[:, None], x[:, columns:])
 
     def recall(self, states: DeviceStates) -> Tensor:
         assert self._links is not None
@@ -101,9 +123,8 @@ class TorchOps:
         return x * factor
 
     def geglu(self, x: Tensor) -> Tensor:
-        """Written out, as silu is in `multiply`."""
         gate, up = x.chunk(2, 1)
-        return gate / (1 + (-1.59576912 * (gate + 0.044715 * gate * gate * gate)).exp()) * up
+        return combine(gate, up, Glu("gelu"))
 
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
         return x * _activate(gates, activation)
@@ -133,12 +154,26 @@ class TorchOps:
         _store(self._batch, kv, cache.entries[layer])
 
     def attention(self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float) -> Tensor:
-        return _attention(self._batch, qkv, cache.entries[layer], scale)
+        return self.layer_attention(qkv, cache, layer, scale, None, True, None)
 
-    def sliding_attention(
-        self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float, index: int
+    def layer_attention(
+        self,
+        x: Tensor,
+        cache: DeviceCache,
+        layer: int,
+        scale: float,
+        sliding: int | None,
+        stores: bool,
+        sinks: Tensor | None,
     ) -> Tensor:
-        return _attention(self._batch.sliding[index], qkv, cache.entries[layer], scale)
+        batch, stored = (
+            self._batch if sliding is None else self._batch.sliding[sliding],
+            cache.entries[layer],
+        )
+        if stores:
+            x, kv = x.tensor_split([-stored[:, 0].numel()], 1)
+            _store(batch, kv, stored)
+        return torch.cat([attend(x[rows], stored, it, scale, sinks) for rows, it in batch.tiles])
 
     def output_rows(self, x: Tensor) -> Tensor:
         return x[self._index(self._batch.output_rows)]
@@ -155,14 +190,8 @@ def _activate(x: Tensor, activation: Activation) -> Tensor:
 
 def _store(batch: TorchBatch, kv: Tensor, layer: Tensor) -> None:
     most = torch.finfo(layer.dtype).max
-    rows = kv.clamp(-most, most).to(layer.dtype).view(len(kv), 2, *layer.shape[2:])
+    rows = kv.clamp(-most, most).to(layer.dtype).view(len(kv), len(layer), *layer.shape[2:])
     layer.index_copy_(1, batch.entries, rows.transpose(0, 1))
-
-
-def _attention(batch: TorchBatch, qkv: Tensor, layer: Tensor, scale: float) -> Tensor:
-    queries, kv = qkv.tensor_split([-layer[:, 0].numel()], 1)
-    _store(batch, kv, layer)
-    return torch.cat([attend(queries[rows], layer, it, scale) for rows, it in batch.tiles])
 
 
 def _route(scores: Tensor, routing: Routing, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.contract import CacheShape, Format
+from forerun.backends.contract import CacheShape, Format, LatentShape
 from forerun.pages import PAGE_TOKENS
 
 _CACHE_TYPES = {"f32": torch.float32, "f16": torch.float16}
@@ -20,8 +20,13 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return torch.tensor(array).to(device)
 
 
+def _planes(shape: CacheShape) -> int:
+    """The keys are the first and the values the last."""
+    return 1 if isinstance(shape, LatentShape) else 2
+
+
 def page_bytes(shape: CacheShape, format: Format) -> int:
-    values = 2 * shape.layers * PAGE_TOKENS * shape.heads * shape.head_dim
+    values = _planes(shape) * shape.layers * PAGE_TOKENS * shape.heads * shape.head_dim
     return values * _CACHE_TYPES[format].itemsize
 
 
@@ -30,7 +35,7 @@ class DeviceCache:
 
     def __init__(self, device: torch.device, shape: CacheShape, format: Format, pages: int) -> None:
         self.shape = shape
-        size = (shape.layers, 2, pages * PAGE_TOKENS, shape.heads, shape.head_dim)
+        size = (shape.layers, _planes(shape), pages * PAGE_TOKENS, shape.heads, shape.head_dim)
         self.entries = torch.empty(size, dtype=_CACHE_TYPES[format], device=device)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from forerun.backends.contract import Glu
 from forerun.backends.torch.matrix import DeviceMatrix
 
 TILE_ROWS = 16
@@ -32,7 +33,11 @@ def normalize(x: torch.Tensor, weights: torch.Tensor, epsilon: float) -> torch.T
 
 
 def multiply(
-    x: torch.Tensor, matrix: DeviceMatrix, compute_dtype: torch.dtype, expert: int = 0
+    x: torch.Tensor,
+    matrix: DeviceMatrix,
+    compute_dtype: torch.dtype,
+    expert: int = 0,
+    glu: Glu | None = None,
 ) -> torch.Tensor:
     """Quantized weights are multiplied in the type `compute_dtype`."""
     x, parts = x.to(matrix.float_type or compute_dtype), []
@@ -44,8 +49,14 @@ def multiply(
     y = torch.cat(parts, 1).float()
     if matrix.bias is not None:
         y += matrix.bias[first:stop]
-    if not matrix.gated:
-        return y
-    # PyTorch's own silu takes the end of a tensor through other code than the rest.
-    gate, up = y[:, ::2], y[:, 1::2]
-    return gate / (1 + (-gate).exp()) * up
+    return combine(y[:, ::2], y[:, 1::2], glu) if matrix.gated else y
+
+
+def combine(gate: torch.Tensor, up: torch.Tensor, glu: Glu | None) -> torch.Tensor:
+    """Written out, since PyTorch's own take a tensor's end through other code than the rest."""
+    if glu is None:
+        return gate / (1 + (-gate).exp()) * up
+    if glu.kind == "gelu":
+        return gate / (1 + (-1.59576912 * (gate + 0.044715 * gate * gate * gate)).exp()) * up
+    gate = gate.clamp(max=glu.limit)
+    return gate / (1 + (-glu.alpha * gate).exp()) * (up.clamp(-glu.limit, glu.limit) + 1)

@@ -25,13 +25,14 @@ _DEFAULTS = {
 
 class GemmaLayer(Layer[AttentionShape]):
     def declare(self, weights: Weights, name: str) -> None:
-        hidden, width = self.mixer.hidden, self.feed_forward.width
+        hidden, kind = self.mixer.hidden, self.feed_forward
+        width = kind.width if isinstance(kind, Mlp) else kind.shared_width
 
         def norm(part: str) -> Floats:
             return weights.vector(f"{name}.{part}.weight", hidden) + self.mixer.norm_offset
 
         self._pre_attention = norm("input_layernorm")
-        self._self_attn = AttentionLayer(self.mixer, weights, f"{name}.self_attn.")
+        self.declare_attention(weights, f"{name}.self_attn.")
         self._post_attention = norm("post_attention_layernorm")
         self._pre_mlp = norm("pre_feedforward_layernorm")
         gate_up = {f"{name}.mlp.gate_proj": width, f"{name}.mlp.up_proj": width}
@@ -39,19 +40,28 @@ class GemmaLayer(Layer[AttentionShape]):
         self._down = weights.linear({f"{name}.mlp.down_proj": hidden}, width)
         self._post_mlp = norm("post_feedforward_layernorm")
 
+    def declare_attention(self, weights: Weights, at: str) -> None:
+        self._self_attn = AttentionLayer(self.mixer, weights, at)
+        self.out = self._self_attn.out
+
     def mix(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
-        normed = ops.rms_norm(x, self._pre_attention, self.mixer.epsilon)
+        return self.attend(
+            ops, ops.rms_norm(x, self._pre_attention, self.mixer.epsilon), rotations, cache
+        )
+
+    def attend(self, ops: Ops, normed: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
         return self._self_attn.attend(ops, normed, rotations, cache)
 
     def finish(self, ops: Ops, mixed: Tensor, residual: Tensor) -> Tensor:
         ops = cast(OptionalOps, ops)
-        attended = self._self_attn.out(ops, mixed)
-        x = ops.add(residual, self._post_norm(ops, attended, self._post_attention))
-        normed = ops.rms_norm(x, self._pre_mlp, self.mixer.epsilon)
-        mlp = self._down(ops, ops.geglu(self._gate_up(ops, normed)))
-        return ops.add(x, self._post_norm(ops, mlp, self._post_mlp))
+        x = ops.add(residual, self.post_norm(ops, self.out(ops, mixed), self._post_attention))
+        return ops.add(x, self.post_norm(ops, self.mlp(ops, x), self._post_mlp))
 
-    def _post_norm(self, ops: Ops, x: Tensor, gains: Floats) -> Tensor:
+    def mlp(self, ops: OptionalOps, x: Tensor) -> Tensor:
+        normed = ops.rms_norm(x, self._pre_mlp, self.mixer.epsilon)
+        return self._down(ops, ops.geglu(self._gate_up(ops, normed)))
+
+    def post_norm(self, ops: Ops, x: Tensor, gains: Floats) -> Tensor:
         """Its result overflows float16, and `norm_heads` stays in float32 on every backend."""
         return ops.norm_heads(x, gains[None], self.mixer.epsilon)
 

@@ -14,15 +14,24 @@ def glm_moe(settings: Settings) -> Decoder:
         num_key_value_heads=8,
         max_position_embeddings=131072,
     )
-    settings.only("scoring_func", "sigmoid")
     attention = Attention(
         qkv_bias=settings.flag("attention_bias", False),
         head_norms=settings.flag("use_qk_norm", False),
         partial_rope=True,
     )
     mlp = Mlp(settings.integer("intermediate_size"))
+    experts, dense = (
+        sigmoid_experts(settings),
+        settings.integer("first_k_dense_replace", 1, least=0),
+    )
+    head = mtp_layer(settings, experts)
+    return Decoder(settings, attention, lambda index: mlp if index < dense else experts, head)
+
+
+def sigmoid_experts(settings: Settings) -> Experts:
+    settings.only("scoring_func", "sigmoid")
     width = settings.integer("moe_intermediate_size")
-    experts = Experts(
+    return Experts(
         count=settings.integer("n_routed_experts"),
         chosen=settings.integer("num_experts_per_tok"),
         width=width,
@@ -34,8 +43,11 @@ def glm_moe(settings: Settings) -> Decoder:
         chosen_groups=settings.integer("topk_group", 1),
         bias_tensor="gate.e_score_correction_bias",
     )
+
+
+def mtp_layer(settings: Settings, experts: Experts) -> Mtp:
     layer = f"model.layers.{settings.integer('num_hidden_layers')}"
-    head = Mtp(
+    return Mtp(
         embedding_norm=f"{layer}.enorm",
         state_norm=f"{layer}.hnorm",
         projection=f"{layer}.eh_proj",
@@ -43,5 +55,3 @@ def glm_moe(settings: Settings) -> Decoder:
         final_norm=f"{layer}.shared_head.norm",
         feed_forward=experts,
     )
-    dense = settings.integer("first_k_dense_replace", 1, least=0)
-    return Decoder(settings, attention, lambda index: mlp if index < dense else experts, head)

@@ -33,6 +33,8 @@ class PreNormLayer(Layer[Mixer]):
 
 
 class LlamaLayer(PreNormLayer[AttentionShape]):
+    attention_type: type[AttentionLayer] = AttentionLayer
+
     def declare(self, weights: Weights, name: str, head_inputs: int | None = None) -> None:
         self.self_attn = self.declare_attention(weights, f"{name}.self_attn.", head_inputs)
         self.out = self.self_attn.out
@@ -41,7 +43,7 @@ class LlamaLayer(PreNormLayer[AttentionShape]):
     def declare_attention(
         self, weights: Weights, at: str, head_inputs: int | None
     ) -> AttentionLayer:
-        return AttentionLayer(self.mixer, weights, at, head_inputs)
+        return self.attention_type(self.mixer, weights, at, head_inputs)
 
     def mix(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
         return self.attend(ops, self.norm(ops, x), rotations, cache)

@@ -79,9 +79,12 @@ def fingerprint(checkpoint: Checkpoint, model: Model) -> dict[str, Any]:
     """From several kinds of matrix and depths, since a fine-tune may change only some."""
     hidden, tensors = model.hidden, {}
     for at in (0, model.depth // 2, model.depth - 1):
-        shapes = {}
+        shapes: dict[str, tuple[int, int]] = {}
         if isinstance(shape := model.mixer_at(at), AttentionShape):
-            shapes["self_attn.v_proj"] = (shape.kv_heads * shape.head_dim, hidden)
+            values = {"self_attn.v_proj": (shape.kv_heads * shape.head_dim, hidden)}
+            shapes |= (
+                values if model.has_v_proj else {"self_attn.o_proj": (hidden, shape.out_width)}
+            )
         if isinstance(mlp := model.feed_forwards[at], Mlp):
             shapes["mlp.down_proj"] = (hidden, mlp.width)
         for part, own in shapes.items():
