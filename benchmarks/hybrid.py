@@ -1,4 +1,4 @@
-"""A model with recurrent layers: beside llama.cpp on one GGUF, and what a draft tree costs."""
+"""One GGUF of any family: its speed beside llama.cpp, its memory, and what a draft tree costs."""
 
 import argparse
 from pathlib import Path
