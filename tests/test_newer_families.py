@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from forerun import LLM, ModelError, SamplingParams
@@ -14,7 +15,7 @@ from forerun.models.source import locate
 from harness import engine_of, essence, plain_llm, prompt, script, tree
 from test_families import config_of, with_config
 from test_oracle import SCORED, altered, errors, tiny_errors
-from tiny_models import write_tiny
+from tiny_models import write_tiny, write_tiny_tokenizer
 
 GEMMA_EXPERTS = {
     "enable_moe_block": True,
@@ -174,3 +175,30 @@ def test_other_backends(tmp_path, family, device):
     )
     params = SamplingParams(max_tokens=2, seed=0, logprobs=5, prompt_logprobs=5)
     assert errors(tmp_path, llm.generate(prompt(34), params)[0]).max() < 1e-3
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize(
+    ("outer", "family", "changes"),
+    [
+        ("mistral3", "ministral3", {}),
+        ("mistral3", "mistral", {"sliding_window": None}),
+        ("gemma4", "gemma4_text", {}),
+        ("gemma4", "gemma4_text", GEMMA_EXPERTS),
+    ],
+)
+def test_nested_beside_a_vision_tower(tmp_path, caplog, outer, family, changes, is_tied):
+    tie = {"tie_word_embeddings": is_tied}
+    text = AutoModelForCausalLM.from_pretrained(write_tiny(family, tmp_path / "a", **changes | tie))
+    tower = TOWER | {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(outer, text_config=text.config, vision_config=tower, **tie)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(nested := tmp_path / "b")
+    llm = LLM(write_tiny_tokenizer(nested), kv_cache_dtype="float32")
+    assert not [it for it in caplog.records if it.name.startswith("forerun")]
+    assert errors(tmp_path / "a", llm.generate(prompt(50), SCORED)[0]).max() < 1e-3
