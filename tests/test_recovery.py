@@ -53,9 +53,9 @@ def test_a_request_that_breaks_every_pass_ends_alone(tiny, expected, error, kind
 
 
 def test_a_commit_that_raises_ends_its_request_alone(tiny, expected, monkeypatch):
-    llm, take = LLM(tiny), OutputProcessor._take
+    llm, take = LLM(tiny), OutputProcessor._append_token
     monkeypatch.setattr(
-        OutputProcessor, "_take", lambda *it: take(*it) if it[1].seed != 2 else 1 / 0
+        OutputProcessor, "_append_token", lambda *it: take(*it) if it[1].seed != 2 else 1 / 0
     )
     others = llm.stream(PROMPTS, PARAMS)
     first = next(others)

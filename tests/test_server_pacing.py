@@ -28,7 +28,7 @@ def test_a_step_gets_the_rows_that_fit_its_time():
 
 
 @pytest.mark.parametrize(
-    ("replies", "prompts", "tokens", "spare_rows"),
+    ("replies", "prompts", "tokens", "draft_budget"),
     [
         (0, [150], [100], 0),
         (2, [], [1, 1], 98),
