@@ -53,7 +53,7 @@ def test_prompts_and_drafts_share_the_cap_while_a_reply_waits(
     for id, length in enumerate(prompts, replies):
         add(id, length)
     engine.scheduler.paced_token_budget = 40 + replies
-    assert [chunk.tokens for chunk in engine.scheduler.schedule()] == tokens
+    assert [chunk.num_tokens for chunk in engine.scheduler.schedule()] == tokens
     assert engine.scheduler.draft_budget == draft_budget
 
 
