@@ -7,7 +7,6 @@ import shutil
 import jsonschema
 import numpy as np
 import pytest
-import tokenizers
 
 from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError
@@ -29,7 +28,7 @@ from test_tools import (
     record,
     template,
 )
-from tiny_models import EOS_ID, write_tiny_tokenizer
+from tiny_models import EOS_ID, write_tagged_tokenizer
 
 Q = '<|"|>'
 CALLS, CALL, SEP, CALL_END, CALLS_END = (
@@ -156,10 +155,7 @@ class Model(Family):
 @pytest.fixture(scope="module", params=["special", "ordinary"])
 def models(request, tmp_path_factory):
     """A GGUF file may mark as ordinary the tags that `tokenizer.json` marks as special."""
-    folder = write_tiny_tokenizer(tmp_path_factory.mktemp("tags"))
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    (backend.add_special_tokens if request.param == "special" else backend.add_tokens)(TAGS)
-    backend.save(str(folder / "tokenizer.json"))
+    folder = write_tagged_tokenizer(tmp_path_factory.mktemp("tags"), TAGS, request.param)
     return {name: Model(name, folder) for name in TEMPLATES}
 
 

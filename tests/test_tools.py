@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,7 +18,7 @@ from forerun.sampling.constraint import Budget, Constraint
 from forerun.sampling.grammar import Grammars
 from forerun.text import Tokenizer
 from forerun.text.tools import CallArguments, CallStart, Content, Reasoning, Tool, plan_chat
-from tiny_models import CHATML, EOS_ID, write_tiny_tokenizer
+from tiny_models import CHATML, EOS_ID, write_tagged_tokenizer
 
 
 def template(call, ending="", extra=""):
@@ -230,10 +229,7 @@ class Family:
 @pytest.fixture(scope="module", params=["special", "ordinary"])
 def families(request, tmp_path_factory):
     """Each family, with a vocabulary whose tags are special tokens or ordinary ones."""
-    folder = write_tiny_tokenizer(tmp_path_factory.mktemp("tags"))
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    (backend.add_special_tokens if request.param == "special" else backend.add_tokens)(TAGS)
-    backend.save(str(folder / "tokenizer.json"))
+    folder = write_tagged_tokenizer(tmp_path_factory.mktemp("tags"), TAGS, request.param)
     return {name: Family(name, folder) for name in TEMPLATES}
 
 

@@ -170,6 +170,15 @@ def write_tiny_tokenizer(folder: Path) -> Path:
     return folder
 
 
+def write_tagged_tokenizer(folder: Path, tags: list[str], kind: str) -> Path:
+    """The tiny tokenizer, with `tags` added as "special" or "ordinary" tokens."""
+    file = str(write_tiny_tokenizer(folder) / "tokenizer.json")
+    backend = Tokenizer.from_file(file)
+    (backend.add_special_tokens if kind == "special" else backend.add_tokens)(tags)
+    backend.save(file)
+    return folder
+
+
 def write_tiny(
     family: str,
     folder: Path | str,

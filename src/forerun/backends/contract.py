@@ -16,24 +16,8 @@ from forerun.batch import Batch, SlotTable
 # The last three hold GGUF's types of those names, and int4 can hold its Q4_0. Only a backend that
 # has `mixture` is asked for mxfp4.
 Format = Literal["f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k", "mxfp4"]
-MXFP4_LEVELS = (
-    0,
-    1,
-    2,
-    3,
-    4,
-    6,
-    8,
-    12,
-    0,
-    -1,
-    -2,
-    -3,
-    -4,
-    -6,
-    -8,
-    -12,
-)  # times 2 ** (exponent - 128)
+# A weight is its level times 2 ** (exponent - 128).
+MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
 Tensor = Any  # [rows, width], where a pass decides the rows

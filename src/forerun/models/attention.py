@@ -10,6 +10,8 @@ from forerun.models.rope import read_rope
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
+SLIDING, FULL = "sliding_attention", "full_attention"  # as a config's layer_types has them
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.errors import ModelError
+from forerun.models.settings import Settings
 
 _Settings = dict[str, Any]
 _Frequencies = NDArray[np.float64]
@@ -51,6 +52,13 @@ def read_rope(config: dict[str, Any], head_dim: int, may_be_partial: bool = Fals
             (unscaled / _factors(settings, "long_factor", len(unscaled))).astype(np.float32),
         )
     return Rope(frequencies.astype(np.float32), scale, long)
+
+
+def with_default_rope(settings: Settings, rope: _Settings) -> Settings:
+    """`rope` serves a config that has neither spelling."""
+    if settings.config.get("rope_parameters") or settings.config.get("rope_scaling"):
+        return settings
+    return Settings(settings.name, settings.config | {"rope_parameters": rope})
 
 
 def rope_settings(config: _Settings) -> _Settings:

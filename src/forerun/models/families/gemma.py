@@ -3,14 +3,20 @@
 from typing import cast
 
 from forerun.backends.contract import Floats, Ops, OptionalOps, Tensor
-from forerun.models.attention import Attention, AttentionLayer, AttentionShape, read_window
+from forerun.models.attention import (
+    FULL,
+    SLIDING,
+    Attention,
+    AttentionLayer,
+    AttentionShape,
+    read_window,
+)
 from forerun.models.cache_layout import LayerCache
 from forerun.models.feed_forward import Mlp
 from forerun.models.model import Layer, Model
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 _DEFAULTS = {
     "vocab_size": 262_208,
     "num_attention_heads": 8,

@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from forerun.backends.contract import Floats, Glu, Matrix, Ops, OptionalOps, Routing, Tensor
-from forerun.models.attention import Attention, AttentionShape, read_window
+from forerun.models.attention import FULL, SLIDING, Attention, AttentionShape, read_window
 from forerun.models.cache_layout import CacheSpec, LayerCache
-from forerun.models.families.gemma import FULL, SLIDING, GemmaLayer
+from forerun.models.families.gemma import GemmaLayer
 from forerun.models.feed_forward import Experts, Forward, Mlp
 from forerun.models.model import Model
 from forerun.models.settings import Settings

@@ -6,17 +6,17 @@ from typing import cast
 import numpy as np
 
 from forerun.backends.contract import Glu, Ops, OptionalOps, Routing, Tensor
-from forerun.models.attention import Attention, AttentionShape, read_window
+from forerun.models.attention import FULL, SLIDING, Attention, AttentionShape, read_window
 from forerun.models.cache_layout import LayerCache
 from forerun.models.checkpoint import SelectedRows, StoredTensor, Transposed
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Experts, Forward
 from forerun.models.model import Model
 from forerun.models.mxfp4 import Mxfp4Tensor
+from forerun.models.rope import with_default_rope
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
-SLIDING, FULL = "sliding_attention", "full_attention"
 _DEFAULTS = {
     "head_dim": 64,
     "num_key_value_heads": 8,
@@ -93,9 +93,7 @@ class GptOss(Model):
     quantization_method = "mxfp4"
 
     def __init__(self, settings: Settings) -> None:
-        has_rope = settings.config.get("rope_parameters") or settings.config.get("rope_scaling")
-        config = _DEFAULTS | settings.config | ({} if has_rope else {"rope_parameters": _YARN})
-        super().__init__(Settings(settings.name, config))
+        super().__init__(with_default_rope(settings, _YARN).with_defaults(**_DEFAULTS))
 
     def build_layers(self, settings: Settings) -> list[SinkLayer]:
         bias = settings.flag("attention_bias", True)

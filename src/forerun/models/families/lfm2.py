@@ -3,7 +3,7 @@
 from typing import cast
 
 from forerun.backends.contract import Ops, OptionalOps, RecurrentShape, Tensor
-from forerun.models.attention import Attention, AttentionShape
+from forerun.models.attention import FULL, Attention, AttentionShape
 from forerun.models.cache_layout import LayerCache
 from forerun.models.families.llama import LlamaLayer, PreNormLayer
 from forerun.models.feed_forward import Experts, FeedForward, Mlp
@@ -11,7 +11,7 @@ from forerun.models.model import Model, RecurrentMixer
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
-CONV, FULL = "conv", "full_attention"
+CONV = "conv"
 _DEFAULTS = {"rope_theta": 1e6, "max_position_embeddings": 128_000, "num_key_value_heads": 8}
 
 

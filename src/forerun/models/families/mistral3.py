@@ -7,7 +7,7 @@ from forerun.models.attention import Attention, AttentionLayer, AttentionShape, 
 from forerun.models.families.llama import LlamaLayer, mistral
 from forerun.models.feed_forward import Mlp
 from forerun.models.model import Model
-from forerun.models.rope import rope_settings
+from forerun.models.rope import rope_settings, with_default_rope
 from forerun.models.settings import Settings
 
 _DEFAULTS = {
@@ -52,9 +52,7 @@ class Ministral3(Model):
     def __init__(self, settings: Settings) -> None:
         settings.only("hidden_act", "silu", "swish")
         settings.only("layer_types")
-        has_rope = settings.config.get("rope_parameters") or settings.config.get("rope_scaling")
-        config = _DEFAULTS | settings.config | ({} if has_rope else {"rope_parameters": _YARN})
-        super().__init__(Settings(settings.name, config))
+        super().__init__(with_default_rope(settings, _YARN).with_defaults(**_DEFAULTS))
 
     def build_layers(self, settings: Settings) -> list[MinistralLayer]:
         kind = Attention(window=read_window(settings, optional=True))

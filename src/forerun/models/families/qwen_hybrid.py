@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from forerun.backends.contract import Ops, OptionalOps, RecurrentShape, Tensor
-from forerun.models.attention import Attention, AttentionLayer, AttentionShape
+from forerun.models.attention import FULL, Attention, AttentionLayer, AttentionShape
 from forerun.models.cache_layout import LayerCache
 from forerun.models.families.llama import LlamaLayer, PreNormLayer
 from forerun.models.feed_forward import Experts, FeedForward, Forward, Mlp
@@ -14,7 +14,7 @@ from forerun.models.model import Model, Mtp, RecurrentMixer
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
-LINEAR, FULL = "linear_attention", "full_attention"
+LINEAR = "linear_attention"
 _DEFAULTS = {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
