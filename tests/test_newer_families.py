@@ -10,11 +10,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from forerun import LLM, ModelError, SamplingParams
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.loader import build_model
 from forerun.models.mxfp4 import Mxfp4Tensor
 from forerun.models.source import locate
 from harness import engine_of, essence, plain_llm, prompt, script, tree
 from test_families import config_of, with_config
 from test_oracle import SCORED, altered, errors, tiny_errors
+from tiny_gguf import convert
 from tiny_models import write_tiny, write_tiny_tokenizer
 
 GEMMA_EXPERTS = {
@@ -23,7 +25,17 @@ GEMMA_EXPERTS = {
     "top_k_experts": 3,
     "moe_intermediate_size": 32,
 }
+UNIFIED = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 21,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 6.0,
+}
 VARIANTS = {
+    "gemma4_unified_text alone": UNIFIED,
     "gemma4_text experts": GEMMA_EXPERTS
     | {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0},
     "gemma4_text own values": {"attention_k_eq_v": False, "use_double_wide_mlp": True},
@@ -63,6 +75,43 @@ def test_gemma_4s_config_as_first_published(tmp_path):
     assert tiny_errors(with_config(folder, tmp_path / "b", config)).max() < 1e-3
 
 
+def test_gemma_4_unified_has_defaults_of_its_own(tmp_path):
+    config = config_of(folder := write_tiny("gemma4_unified_text", tmp_path / "a", **UNIFIED))
+    for key in ("architectures", "sliding_window", "max_position_embeddings"):
+        del config[key]
+    bare = with_config(folder, tmp_path / "b", config)
+    llm = LLM(bare, kv_cache_dtype="float32", kv_cache_tokens=1024)
+    assert errors(bare, llm.generate(prompt(600), SCORED)[0]).max() < 1e-3
+    expected = AutoConfig.from_pretrained(bare).max_position_embeddings
+    assert build_model(Checkpoint(locate(str(bare)))).max_positions == expected
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_the_tokens_that_a_model_suppresses(tmp_path, is_gguf):
+    """Gemma 4 Unified names the ends of images and of audio."""
+
+    def reply(llm, **options):
+        params = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True, **options)
+        return llm.generate(prompt(5), params)[0].outputs[0].token_ids
+
+    path = write_tiny("gemma4_text", tmp_path)
+    usual = reply(plain_llm(path))[:3]
+    (path / "generation_config.json").write_text(json.dumps({"suppress_tokens": [*usual, 10**6]}))
+    if is_gguf:
+        model = convert(path)
+        model.keys["tokenizer.ggml.suppress_tokens"] = usual
+        path = model.write(tmp_path / "m.gguf")
+    assert not set(reply(llm := plain_llm(path))) & set(usual)
+    assert reply(llm, logit_bias=dict.fromkeys(usual, 0))[:3] == usual
+
+
+def test_suppressed_tokens_must_be_ids(tmp_path):
+    write_tiny("gemma4_text", tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"suppress_tokens": ["<image|>"]}')
+    with pytest.raises(ModelError, match="suppress_tokens must be a list of ids"):
+        plain_llm(tmp_path).generate(prompt(5))
+
+
 def test_only_gemma_4s_own_layers_take_cache(tmp_path):
     layout = engine_of(LLM(write_tiny("gemma4_text", tmp_path))).runner.kv.layout
     assert list(layout.groups.values()) == [1, 1]
@@ -73,12 +122,22 @@ def test_a_latent_cache_holds_one_vector_a_token(tmp_path):
     assert engine_of(LLM(folder)).runner.kv.layout.page_bytes == 2 * 32 * (64 + 32) * 2
 
 
+LONGROPE = {
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0],
+    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 8.0],
+}
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_longropes_older_names_in_phi(tmp_path, name):
+    config = config_of(folder := write_tiny("phi3", tmp_path / "a"))
+    config |= config.pop("rope_parameters") | {"original_max_position_embeddings": 64}
+    config["rope_scaling"] = {"type": name, **LONGROPE}
+    assert tiny_errors(with_config(folder, tmp_path / "b", config)).max() < 1e-3
+
+
 def test_longropes_table_follows_the_engines_limit_alone(tmp_path):
-    factors = {
-        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0],
-        "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 8.0],
-    }
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **LONGROPE}
     folder = write_tiny("phi3", tmp_path, original_max_position_embeddings=64, rope_parameters=rope)
     short, long = (LLM(folder, kv_cache_dtype="float32", max_model_len=it) for it in (64, 65))
     unlimited = LLM(folder, kv_cache_dtype="float32", kv_cache_tokens=64)
@@ -138,6 +197,12 @@ def test_mxfp4_reads_as_in_transformers_and_in_gguf(mxfp4):
     )
 
 
+@pytest.mark.parametrize(("quantization", "bits"), [(None, 16), ({"quant_method": "mxfp4"}, 4.25)])
+def test_a_null_quantization_config_counts_as_absent(tmp_path, quantization, bits):
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+    assert Checkpoint(locate(str(tmp_path))).least_bits == bits
+
+
 def test_mxfp4_experts_stay_in_four_bits(every_isa, mxfp4):
     packed, wide = mxfp4
     llm = LLM(packed, kv_cache_dtype="float32")
@@ -155,6 +220,8 @@ def test_mxfp4_experts_stay_in_four_bits(every_isa, mxfp4):
         ("gemma4_text", {"use_bidirectional_attention": "all"}),
         ("gemma4_text", {"num_kv_shared_layers": 3}),
         ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 8}}}),
+        ("gemma4_unified_text", {"hidden_size_per_layer_input": 32}),
+        ("gemma4_unified_text", {"enable_moe_block": True}),
         ("phi3", {"lm_head_bias": True}),
     ],
     ids=str,
@@ -188,12 +255,15 @@ TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "he
         ("mistral3", "mistral", {"sliding_window": None}),
         ("gemma4", "gemma4_text", {}),
         ("gemma4", "gemma4_text", GEMMA_EXPERTS),
+        ("gemma4_unified", "gemma4_unified_text", UNIFIED),
     ],
 )
 def test_nested_beside_a_vision_tower(tmp_path, caplog, outer, family, changes, is_tied):
     tie = {"tie_word_embeddings": is_tied}
     text = AutoModelForCausalLM.from_pretrained(write_tiny(family, tmp_path / "a", **changes | tie))
     tower = TOWER | {"num_attention_heads": 2, "num_key_value_heads": 2}
+    if outer == "gemma4_unified":  # which embeds patches, with no tower
+        tower = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4, "patch_size": 2}
     config = AutoConfig.for_model(outer, text_config=text.config, vision_config=tower, **tie)
     whole = AutoModelForImageTextToText.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())

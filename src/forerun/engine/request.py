@@ -12,7 +12,7 @@ import numpy as np
 
 from forerun.config import SamplingParams
 from forerun.config.checks import brief
-from forerun.errors import ContextError, OptionError, PromptError
+from forerun.errors import ContextError, ModelError, OptionError, PromptError
 from forerun.outputs import Delta
 from forerun.sampling.constraint import Budget
 from forerun.sampling.grammar import Grammar, Grammars
@@ -102,13 +102,23 @@ class InputProcessor:
             shape = params.structured_outputs
             compiled = Compiled(
                 self.vocab_size,
-                Biases(params.logit_bias or {}, request.stop_ids),
+                Biases(self._suppressed() | (params.logit_bias or {}), request.stop_ids),
                 StopStrings(params.stop),
                 self.grammars.compile(shape) if shape else None,
                 index_prediction(request.prediction_ids) if request.prediction_ids else None,
                 prompt,
             )
         return dataclasses.replace(request, compiled=compiled)
+
+    def _suppressed(self) -> dict[int, float]:
+        """A bias and not a ban, so that a grammar that needs one of them still has a token."""
+        ids = self.generation_config.get("suppress_tokens") or []
+        if not isinstance(ids, list) or any(type(id) is not int for id in ids):
+            raise ModelError(
+                "in the model's generation_config.json, suppress_tokens must be a list of ids, "
+                f"not {brief(ids)}"
+            )
+        return {id: -100.0 for id in ids if 0 <= id < self.vocab_size}
 
     def _without_prompt(self, params: SamplingParams) -> Request:
         for option in ("stop_token_ids", "logit_bias"):

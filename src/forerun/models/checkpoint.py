@@ -25,7 +25,8 @@ _SINGLE_FILE = "model.safetensors"
 # Where a multimodal model keeps its language model, and the parts that text does not need.
 _TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 _NOT_TEXT = re.compile(
-    r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|visual)\."
+    r"(model\.)?(vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|visual)\."
 )
 _EXPERT = re.compile(r"(.+\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
@@ -165,7 +166,7 @@ class Checkpoint(Settings):
         if isinstance(text := config.get("text_config"), dict):
             config = text | {key: value for key, value in config.items() if value is not None}
         super().__init__(files.name, config)
-        if "quantization_config" in config:  # which only a family that reads it lets pass
+        if config.get("quantization_config"):  # which only a family that reads it lets pass
             self.least_bits = 4.25
         self.files = files
         self.read_from = files.found

@@ -4,6 +4,7 @@ from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
 from forerun.models.model import Model
+from forerun.models.rope import rope_settings
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
@@ -32,7 +33,13 @@ class Phi3(Model):
         settings.only("hidden_act", "silu", "swish")
         for bias in ("attention_bias", "mlp_bias", "lm_head_bias"):
             settings.only(bias, False)
-        super().__init__(settings.with_defaults(**_DEFAULTS))
+        settings = settings.with_defaults(**_DEFAULTS)
+        rope = rope_settings(settings.config)
+        # What LongRoPE was first called. A GGUF's yarn has no such table, and means YaRN.
+        if "long_factor" in rope and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):
+            renamed = {"rope_scaling": rope | {"rope_type": "longrope"}}
+            settings = Settings(settings.name, settings.config | renamed)
+        super().__init__(settings)
 
     def build_layers(self, settings: Settings) -> list[PhiLayer]:
         window = read_window(settings, optional=True)

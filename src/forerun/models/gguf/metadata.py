@@ -47,6 +47,12 @@ class Metadata:
         texts: list[str] = self._get(key, None, "a list of strings", lambda it: type(it) is list)
         return texts
 
+    def integers(self, key: str) -> list[int]:
+        def fits(value: object) -> bool:
+            return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+
+        return [int(it) for it in self._get(key, [], "a list of integers", fits)]
+
     def numbers(self, key: str, count: int) -> np.ndarray:
         def fits(value: object) -> bool:
             return isinstance(value, np.ndarray) and len(value) == count
