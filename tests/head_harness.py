@@ -3,7 +3,7 @@
 from forerun import SamplingParams
 from harness import engine_of
 
-HEADS = ["ernie", "glm", "qwen3.5", "latent", "eagle3", "windowed"]
+HEADS = ["ernie", "glm", "qwen3.5", "latent", "eagle3", "windowed", "assistant"]
 # So hot that the shared noise often makes a random head agree with its target.
 HOT = {"temperature": 6, "seed": 3}
 

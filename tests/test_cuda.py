@@ -25,8 +25,8 @@ from forerun.conformance import suite
 from forerun.conformance.checking import chunk, noise, rowwise
 from harness import assert_idle, engine_of, essence, plain_llm, prompt, script, simulate_time, tree
 from quick_interpreter import hasten
-from tiny_heads import TAPS, Eagle3Reference, load_target
-from tiny_models import write_tiny_llama
+from tiny_heads import TAPS, Eagle3Reference, load_target, write_assistant
+from tiny_models import write_tiny, write_tiny_llama
 
 ROOT = Path(__file__).parent.parent
 CHECKS = suite.checks_of("cuda")
@@ -139,13 +139,23 @@ def test_a_grammar_that_fails_under_trees_ends_only_its_own_request(one_layer):
     assert_idle(llm)
 
 
-def test_an_eagle3_head_guesses_as_it_does_on_the_cpu(tmp_path):
-    target = write_tiny_llama(tmp_path / "target", num_hidden_layers=2)
+def _with_eagle3(folder):
+    target = write_tiny_llama(folder / "target", num_hidden_layers=2)
     reference = Eagle3Reference(load_target(target), fc_norm=True, **{TAPS: [0, 1, 2]})
-    head = reference.write(tmp_path / "head", "speculators")
+    return target, reference.write(folder / "head", "speculators")
+
+
+def _with_assistant(folder):
+    target = write_tiny("gemma4_text", folder / "target", sliding_window=5)
+    return target, write_assistant(target, folder / "head")
+
+
+@pytest.mark.parametrize("write", [_with_eagle3, _with_assistant])
+def test_a_head_guesses_as_it_does_on_the_cpu(tmp_path, write):
+    target, head = write(tmp_path)
     config = {"model": head, "adaptive": False, "num_speculative_tokens": 3, "quantization": "none"}
     scores = {}
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", "cuda", "torch:cpu"):
         llm = LLM(target, device=device, speculative_config=config, kv_cache_tokens=64)
         runner, scores[device] = engine_of(llm).runners[1], []
 
@@ -156,7 +166,8 @@ def test_an_eagle3_head_guesses_as_it_does_on_the_cpu(tmp_path):
         runner.run = noting
         llm.generate(prompt(6), SamplingParams(temperature=0, max_tokens=5))
     assert len(scores["cpu"]) > 3
-    np.testing.assert_allclose(np.vstack(scores["cuda"]), np.vstack(scores["cpu"]), atol=0.03)
+    for own in scores.values():
+        np.testing.assert_allclose(np.vstack(own), np.vstack(scores["cpu"]), atol=0.03)
 
 
 def test_a_step_is_planned_once_and_then_replayed(monkeypatch):

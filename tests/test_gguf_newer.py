@@ -12,7 +12,7 @@ from harness import engine_of, plain_llm
 from test_gguf import head_guesses, scored
 from test_gguf_hybrids import GATE_UP, QKV, assert_refused, distance
 from tiny_gguf import NEWER_ARCHITECTURES, convert
-from tiny_heads import write_with_mtp
+from tiny_heads import write_assistant, write_with_mtp
 from tiny_models import write_tiny
 
 PHI, OSS, MISTRAL, DEEPSEEK, GLM, GEMMA = NEWER_ARCHITECTURES
@@ -131,6 +131,12 @@ def test_glm_flash_keeps_its_head(tmp_path):
     path = convert(folder).write(tmp_path / "m.gguf")
     assert engine_of(LLM(path, threads=1)).runner.head
     assert head_guesses(path) == head_guesses(folder)
+
+
+def test_gemmas_assistant(source, tmp_path):
+    folder, own = source(GEMMA), write_assistant(source(GEMMA), tmp_path / "own")
+    paths = [convert(it).write(tmp_path / f"{at}.gguf") for at, it in enumerate([folder, own])]
+    assert head_guesses(paths[0], model=paths[1]) == head_guesses(folder, model=own)
 
 
 def test_keys_stored_for_a_shared_cache_get_no_notice(source, tmp_path, caplog):

@@ -216,3 +216,28 @@ def test_the_servers_acceptance_by_drafter(heads, head):
         for count in ("drafted", "accepted")
     )
     assert drafted > accepted > 5
+
+
+def test_an_assistant_drafts_only_for_its_gemma(heads, tiny):
+    folder, speculation = heads["assistant"]
+    own = speculation["model"]
+    assert drafters(folder, model=own) == {"mtp", "ngram", "suffix", "recycle"}
+    assert "only for Gemma 4" in refusal(tiny, model=own)
+    assert "its method is 'mtp'" in refusal(folder, model=own, method="draft_model")
+    assert "give it as the drafter" in refusal(own)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"backbone_hidden_size": 96}, "backbone_hidden_size is 96"),
+        ({"vocab_size": 300}, "vocab_size is 300"),
+        ({"sliding_window": 9}, "sliding_attention layers do not fit"),
+        ({"per_layer_config": {"2": {"head_dim": 64}}}, "full_attention layers do not fit"),
+        ({"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+    ],
+)
+def test_an_assistant_of_another_gemma(heads, tmp_path, change, named):
+    folder, speculation = heads["assistant"]
+    own = edit_config(shutil.copytree(speculation["model"], tmp_path / "own"), **change)
+    assert named in refusal(folder, model=own)

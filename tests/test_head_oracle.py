@@ -1,5 +1,7 @@
 """Each head's logits, over several steps, against a reference in torch."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -13,11 +15,13 @@ from tiny_heads import (
     Eagle3Reference,
     MtpReference,
     QwenMtpReference,
+    assistant_logits,
     edit_config,
     edit_tensors,
     load_target,
     reference_logits,
     split_mtp,
+    write_assistant,
     write_with_mtp,
 )
 from tiny_models import write_tiny
@@ -81,6 +85,22 @@ def test_qwens_mtp(tmp_path, family):
     head = QwenMtpReference(folder, tmp_path / "block")
     assert_matches(folder, {"method": "mtp"}, by_reference(head.target, head))
     assert engine_of(LLM(folder)).speculator.model.name == "mtp"
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({}, {}),
+        ({"num_kv_shared_layers": 0, "sliding_window": 33}, {"tie_word_embeddings": False}),
+        ({"attention_k_eq_v": False}, {"use_ordered_embeddings": True, "num_centroids": 32}),
+    ],
+)
+def test_gemmas_assistant(tmp_path, shape, options):
+    """With every centroid chosen, transformers scores the whole vocabulary too."""
+    folder = write_tiny("gemma4_text", tmp_path / "target", **shape)
+    own = write_assistant(folder, tmp_path / "assistant", **options)
+    expected = functools.partial(assistant_logits, load_target(folder), load_target(own))
+    assert_matches(folder, {"model": own}, expected)
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ def cases(heads):
     return {name: Case(*head) for name, head in heads.items()}
 
 
-@pytest.fixture(params=["ernie", "eagle3"])
+@pytest.fixture(params=["ernie", "eagle3", "assistant"])
 def case(request, cases):
     return cases[request.param]
 
@@ -87,6 +87,7 @@ def test_chunk_sizes(case, budget):
     assert len(check()) > 20 and (budget == 1 or total(results, "accepted") > 10)
 
 
+@pytest.mark.parametrize("case", ["ernie", "eagle3"], indirect=True)  # sliding layers hit fewer
 @pytest.mark.parametrize("length", [32, 33, 34, 64, 65, 96, 97])
 def test_a_hit_on_pages_that_drafts_wrote(case, length):
     llm, check = case.watched(kv_cache_tokens=1024)

@@ -35,6 +35,12 @@ NEWER_ARCHITECTURES = {
     "glm4_moe_lite": "deepseek2",
     "gemma4_text": "gemma4",
 }
+_ALL_ARCHITECTURES = (
+    ARCHITECTURES
+    | HYBRID_ARCHITECTURES
+    | NEWER_ARCHITECTURES
+    | {"gemma4_assistant": "gemma4-assistant"}
+)
 _QWEN_MTP = {
     "mtp.fc": "eh_proj",
     "mtp.pre_fc_norm_embedding": "enorm",
@@ -151,17 +157,16 @@ def blocks(weights, kind):
 
 def convert(folder, pre="gpt-2"):
     config = json.loads((folder / "config.json").read_text())
+    config = config.get("text_config", {}) | config
     rope = config.get("rope_parameters", {})
     config |= rope.get("full_attention", rope)
-    architecture = (ARCHITECTURES | HYBRID_ARCHITECTURES | NEWER_ARCHITECTURES)[
-        config["model_type"]
-    ]
+    architecture = _ALL_ARCHITECTURES[config["model_type"]]
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     head_layers = config.get("num_nextn_predict_layers", 0) if architecture == "glm4moe" else 0
     weights = _weights(folder)
     if architecture == "deepseek2":
         head_layers = int(any(".eh_proj." in name for name in weights))
-    if architecture in NEWER_ARCHITECTURES.values():
+    if architecture in (*NEWER_ARCHITECTURES.values(), "gemma4-assistant"):
         weights = dict(pair for it in weights.items() for pair in _taken_apart(*it, config))
     if "linear_num_key_heads" in config:
         head_layers = int("mtp.fc.weight" in weights)
@@ -260,6 +265,11 @@ def _newer_keys(architecture, config):
             }
         case "gemma4":
             return _gemma4_keys(config)
+        case "gemma4-assistant":
+            return _gemma4_keys(config) | {
+                "embedding_length_out": config["backbone_hidden_size"],
+                "nextn_predict_layers": config["num_hidden_layers"],
+            }
     return {}
 
 
@@ -285,7 +295,7 @@ def _gemma4_keys(config):
 
 
 def _rope_tensors(architecture, config):
-    if architecture == "gemma4":
+    if architecture.startswith("gemma4"):
         pairs = _gemma4_full(config)["head_dim"] // 2
         turns = np.arange(pairs) < int(pairs * config["partial_rotary_factor"])
         return {"rope_freqs.weight": np.where(turns, 1, 1e30).astype(np.float32)}
@@ -366,12 +376,15 @@ def _name_map(architecture, layers):
     # No one table of the package has all that these models' layers may hold.
     qwen = ["qwen35", "qwen35moe", "qwen3next"]
     tables = [*qwen, "glm4moe"] if architecture in qwen else [architecture]
+    tables = ["gemma4"] if architecture == "gemma4-assistant" else tables
     tables += ["glm4moe"] if architecture == "deepseek2" else []
     tables += ["lfm2"] if architecture == "lfm2moe" else []
     kinds = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(kinds[tables[0]], layers)
     for table in tables[1:]:
         names.mapping = gguf.get_tensor_name_map(kinds[table], layers).mapping | names.mapping
+    for name in ("pre_projection", "post_projection"):  # newer than the package
+        names.mapping[name] = None, f"nextn.{name}"
     return names
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from tiny_models import random_weight, write_tiny
+from tiny_models import random_weight, write_tiny, write_tiny_tokenizer
 
 EAGLE_TARGET_LAYERS = 8  # so that the default taps, 2, 4 and 5, all differ
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -241,6 +241,51 @@ def reference_logits(target, head, tokens, path):
     return torch.stack(rows).numpy()
 
 
+def write_assistant(target, folder, **overrides):
+    """For the tiny Gemma 4 in `target`, with other sizes wherever the cache allows."""
+    text = json.loads((target / "config.json").read_text()) | {
+        "hidden_size": 32,
+        "intermediate_size": 96,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 3,
+        "num_kv_shared_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+        "enable_moe_block": False,
+    }
+    text["per_layer_config"] = {"2": next(iter(text["per_layer_config"].values()))}
+    wide = AutoConfig.from_pretrained(target).hidden_size
+    config = AutoConfig.for_model(
+        "gemma4_assistant", text_config=text, backbone_hidden_size=wide, **overrides
+    )
+    model, generator = AutoModelForCausalLM.from_config(config), torch.Generator().manual_seed(4)
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if name.endswith("token_ordering"):
+            tensor.data = torch.randperm(len(tensor), generator=generator)
+        elif "inv_freq" not in name and tensor.ndim:
+            gain = 0.3 if "q_norm" in name else 1
+            tensor.data = gain * random_weight(name, tensor.shape, generator)
+    model.save_pretrained(folder)
+    return write_tiny_tokenizer(folder)
+
+
+@torch.no_grad()
+def assistant_logits(target, assistant, tokens, path):
+    """transformers' own, given the keys that the newest token's window leaves it."""
+    known = target.model(torch.tensor([tokens[:-1]]), use_cache=False, return_shared_kv_states=True)
+    state, shared, rows = known.last_hidden_state[:, -1:], dict(known.shared_kv_states), []
+    first = 1 - target.config.sliding_window
+    shared["sliding_attention"] = [it[:, :, first:] for it in shared["sliding_attention"]]
+    for token in [tokens[-1], *path]:
+        inputs = torch.cat([target.get_input_embeddings()(torch.tensor([[token]])), state], -1)
+        position = torch.tensor([[len(tokens) - 1]])
+        step = assistant(inputs_embeds=inputs, position_ids=position, shared_kv_states=shared)
+        state = step.last_hidden_state
+        rows.append(step.logits[0, 0])
+    return torch.stack(rows).numpy()
+
+
 def write_every_head(folder):
     """For each kind of head, its target and the `speculative_config` that selects it alone."""
     llama = write_tiny("llama", folder / "llama", num_hidden_layers=EAGLE_TARGET_LAYERS)
@@ -249,6 +294,7 @@ def write_every_head(folder):
     window = {"sliding_window": 5, "layer_types": ["sliding_attention"]}
     windowed = Eagle3Reference(target, 320, window, norm_before_residual=True)
     windowed.write(folder / "windowed", "speculators")
+    gemma = write_tiny("gemma4_text", folder / "gemma")
     return {
         "ernie": (write_with_mtp("ernie4_5_moe", folder / "ernie"), {"method": "mtp"}),
         "glm": (write_with_mtp("glm4_moe", folder / "glm"), {"method": "mtp"}),
@@ -256,4 +302,5 @@ def write_every_head(folder):
         "qwen3.5": (write_with_mtp("qwen3_5_text", folder / "qwen"), {"method": "mtp"}),
         "eagle3": (llama, {"method": "eagle3", "model": original}),
         "windowed": (llama, {"method": "eagle3", "model": folder / "windowed"}),
+        "assistant": (gemma, {"method": "mtp", "model": write_assistant(gemma, folder / "aide")}),
     }

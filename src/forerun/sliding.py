@@ -56,7 +56,10 @@ class SlidingPool(PagePool):
             assert slot.pages[self._pages_before_window(slot.cached)] in self._attached, (
                 "it was not committed"
             )
-        return [[self._attached.get(page, 0) for page in slot.pages] for slot in slots]
+        return [self.sliding_pages(slot.pages) for slot in slots]
+
+    def sliding_pages(self, pages: Iterable[int]) -> list[int]:
+        return [self._attached.get(page, 0) for page in pages]
 
     def sliding_entries(self, entries: Iterable[int]) -> list[int]:
         """Where the sliding layers keep what the full ones keep at these entries."""

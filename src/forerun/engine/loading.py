@@ -5,6 +5,7 @@ from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
 from forerun.engine.request import InputProcessor
 from forerun.engine.scheduler import Scheduler
+from forerun.models.heads.assistant import is_assistant
 from forerun.models.heads.head import Head
 from forerun.models.loader import build_model, open_checkpoint
 from forerun.models.runner import Runner
@@ -23,6 +24,9 @@ def load_engine(
     """Whatever can be refused cheaply is refused before the weights are read."""
     backend = open_backend(config.device, config.threads)
     checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint.require(
+        not is_assistant(checkpoint), "this is an assistant; give it as the drafter of its model"
+    )
     model = build_model(checkpoint)
     tokenizer = Tokenizer(checkpoint.files, chat_template)
     end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)

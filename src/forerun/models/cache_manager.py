@@ -17,7 +17,7 @@ from forerun.backends.contract import (
     RecurrentShape,
 )
 from forerun.batch import Slot, SlotTable
-from forerun.models.cache_layout import CacheLayout, CacheSpec, LayerCache
+from forerun.models.cache_layout import CacheLayout, CacheSpec, KvSpec, LayerCache
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable
 from forerun.recurrent import StatePool
 from forerun.sliding import SlidingPool
@@ -81,6 +81,11 @@ class KVCacheManager:
         if layout.layer_windows:
             table = table.with_sliding(pages or [it.pages for it in slots], layout.layer_windows)
         return replace(table, recurrence=self.states.recurrence(slots)) if self.states else table
+
+    def pages_of(self, spec: KvSpec, pages: Sequence[int]) -> Sequence[int]:
+        """Where layers of this kind keep what a table's pages hold."""
+        pool = self._sliding_pool
+        return pool.sliding_pages(pages) if pool and self.layout.is_sliding(spec) else pages
 
     def chunk_slot(self, table: PageTable, tokens: Sequence[int], outputs: int) -> Slot:
         """For a pass of this chunk alone, while nothing else is reserved."""

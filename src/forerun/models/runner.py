@@ -55,7 +55,7 @@ class Runner(PassRunner):
         model.declare(parts[0])
         head = head if head and head.is_usable() else None
         if head:
-            layout.add_head(head.attention.cache_spec, model.hidden)
+            layout.add_head(head.cache_spec, model.hidden)
             parts.append(Weights(head.checkpoint, backend, _head_quantization(config)))
             head.declare(parts[1])
         runs_own_head = head is not None and head.checkpoint is checkpoint

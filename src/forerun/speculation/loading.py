@@ -3,6 +3,7 @@
 from forerun.config import EngineConfig, SpeculativeConfig
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
+from forerun.models.heads.assistant import AssistantHead, is_assistant
 from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
 from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
@@ -50,6 +51,10 @@ def find_drafter(
     if VERSION_KEY in other.config:
         other.require(config.method in (None, "mtp"), "this is a trained head; its method is 'mtp'")
         return TrainedHead(other, target, checkpoint)
+    if is_assistant(other):
+        other.require(config.method in (None, "mtp"), "this is an assistant; its method is 'mtp'")
+        refuse_quantized(other)
+        return AssistantHead(other, target)
     method = config.method or _recognize(other, target)
     if method == "draft_model":
         other.require(not is_eagle3(other), "this is an EAGLE-3 head; its method is 'eagle3'")

@@ -124,6 +124,7 @@ class Gemma4(Model):
         "mixture",
     )
     has_v_proj = False
+    sources: dict[str, int]  # the last layer of each kind that has a cache
 
     def __init__(self, settings: Settings) -> None:
         settings.only("hidden_activation", "gelu_pytorch_tanh")
@@ -136,14 +137,12 @@ class Gemma4(Model):
             self.weight_count += self.depth * width * (self.vocab_size + 3 * self.hidden)
 
     def build_layers(self, settings: Settings) -> list[Gemma4Layer]:
-        usual = [SLIDING if (index + 1) % 6 else FULL for index in range(self.depth)]
-        kinds = [*settings.layer_types(usual, SLIDING, FULL)[:-1], FULL]
+        kinds, shapes = read_attention(settings, self.depth, self.hidden, self.epsilon)
         own = self.depth - settings.integer("num_kv_shared_layers", 0, least=0, most=self.depth - 1)
-        sources = {kind: index for index, kind in enumerate(kinds[:own])}
+        self.sources = sources = {kind: index for index, kind in enumerate(kinds[:own])}
         settings.require(
-            sources.keys() == set(kinds), "num_kv_shared_layers leaves a kind of layer no cache"
+            sources.keys() == shapes.keys(), "num_kv_shared_layers leaves a kind of layer no cache"
         )
-        shapes = {kind: self._attention(settings, kind, kinds) for kind in sources}
         self.attention, self._layers = shapes[kinds[0]], []
         for index, kind in enumerate(kinds):
             is_wide = index >= own and settings.flag("use_double_wide_mlp", False)
@@ -172,11 +171,14 @@ class Gemma4(Model):
             gains = weights.vector("model.per_layer_projection_norm.weight", width)
             self._input_norms = np.tile(gains, (self.depth, 1))
 
+    def embed(self, ops: Ops) -> Tensor:
+        return cast(OptionalOps, ops).scale(super().embed(ops), self.hidden**0.5)
+
     def hidden_states(
         self, ops: Ops, caches: Sequence[LayerCache], every_row: bool = False
     ) -> list[Tensor]:
         ops, width = cast(OptionalOps, ops), self._input_width
-        states, rotations = [ops.scale(self.embed(ops), self.hidden**0.5)], self.rotations(ops)
+        states, rotations = [self.embed(ops)], self.rotations(ops)
         inputs = self._layer_inputs(ops, states[0]) if width else None
         for index, layer in enumerate(self._layers):
             x, cache = states[-1], caches[index if layer.source is None else layer.source]
@@ -198,25 +200,25 @@ class Gemma4(Model):
         normed = ops.norm_heads(projected, self._input_norms, self.epsilon)
         return ops.scale(ops.add(normed, looked_up), 0.5**0.5)
 
-    def _attention(self, settings: Settings, kind: str, kinds: Sequence[str]) -> AttentionShape:
-        ropes = settings.config.get("rope_parameters") or _ROPES
+
+def read_attention(
+    settings: Settings, depth: int, hidden: int, epsilon: float
+) -> tuple[list[str], dict[str, AttentionShape]]:
+    """Each layer's kind, and each kind's shape."""
+    settings = settings.with_defaults(**_DEFAULTS)
+    usual = [SLIDING if (index + 1) % 6 else FULL for index in range(depth)]
+    kinds = [*settings.layer_types(usual, SLIDING, FULL)[:-1], FULL]
+    ropes = settings.config.get("rope_parameters") or _ROPES
+    bias, shapes = settings.flag("attention_bias", False), {}
+    for kind in dict.fromkeys(kinds):
         is_given = isinstance(ropes, dict) and isinstance(ropes.get(kind), dict)
         settings.require(is_given, "rope_parameters must have an object for each kind of layer")
-        own = Settings(
-            settings.name,
-            settings.config | _sizes(settings, kind, kinds) | {"rope_scaling": ropes[kind]},
-        )
-        bias, window = (
-            settings.flag("attention_bias", False),
-            read_window(own) if kind == SLIDING else 0,
-        )
-        return AttentionShape(
-            own,
-            Attention(qkv_bias=bias, out_bias=bias, window=window),
-            self.hidden,
-            self.epsilon,
-            1.0,
-        )
+        config = settings.config | _sizes(settings, kind, kinds) | {"rope_scaling": ropes[kind]}
+        own = Settings(settings.name, config)
+        window = read_window(own) if kind == SLIDING else 0
+        attention = Attention(qkv_bias=bias, out_bias=bias, window=window)
+        shapes[kind] = AttentionShape(own, attention, hidden, epsilon, 1.0)
+    return kinds, shapes
 
 
 def _sizes(settings: Settings, kind: str, kinds: Sequence[str]) -> dict[str, Any]:

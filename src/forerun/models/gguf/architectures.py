@@ -32,6 +32,7 @@ class Architecture(NamedTuple):
     interleaves_heads: bool = False
     has_rope_sections: bool = False
     keeps_mxfp4: bool = False
+    is_head: bool = False  # all of whose layers count as nextn_predict_layers
 
 
 def translate(layout: Layout) -> tuple[Architecture, Config]:
@@ -44,7 +45,7 @@ def translate(layout: Layout) -> tuple[Architecture, Config]:
         keys.only(key, *neutral)
     if not architecture.has_rope_sections:
         keys.only("rope.dimension_sections")
-    config = _common(keys, layout) | architecture.own_config(keys, layout)
+    config = _common(keys, layout, architecture.is_head) | architecture.own_config(keys, layout)
     # Some architectures give these for each layer, or have no use for them.
     if "head_dim" not in config:
         config["head_dim"] = keys.head_dim()
@@ -65,9 +66,9 @@ def translate(layout: Layout) -> tuple[Architecture, Config]:
     return architecture, config
 
 
-def _common(keys: Metadata, layout: Layout) -> Config:
+def _common(keys: Metadata, layout: Layout, is_head: bool) -> Config:
     hidden, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
-    head_layers = keys.integer("nextn_predict_layers", 0, least=0)
+    head_layers = 0 if is_head else keys.integer("nextn_predict_layers", 0, least=0)
     return {
         "vocab_size": layout.tensor("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in layout.tensors,
@@ -207,5 +208,8 @@ _ARCHITECTURES = {
     "deepseek2": Architecture(families.deepseek2, Names(names.DEEPSEEK, (_GATE_UP,))),
     "gemma4": Architecture(
         families.gemma4, Names(names.GEMMA4, (_QKV, _GATE_UP), outside=names.PER_LAYER_INPUTS)
+    ),
+    "gemma4-assistant": Architecture(
+        families.gemma4_assistant, Names(names.GEMMA4, outside=names.ASSISTANT), is_head=True
     ),
 }

@@ -107,6 +107,17 @@ def deepseek2(keys: Metadata, layout: Layout) -> Config:
 
 def gemma4(keys: Metadata, layout: Layout) -> Config:
     keys.only("nextn_predict_layers", 0)
+    return _gemma4_layers(keys, layout)
+
+
+def gemma4_assistant(keys: Metadata, layout: Layout) -> Config:
+    return _gemma4_layers(keys, layout) | {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "backbone_hidden_size": keys.integer("embedding_length_out"),
+    }
+
+
+def _gemma4_layers(keys: Metadata, layout: Layout) -> Config:
     depth, pattern = keys.blocks(), "attention.sliding_window_pattern"
     slides = [bool(it) for it in keys.numbers(pattern, depth)]
     if slides[-1]:

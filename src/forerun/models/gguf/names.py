@@ -155,6 +155,14 @@ PER_LAYER_INPUTS = _named(
         "model.per_layer_projection_norm": "per_layer_proj_norm",
     },
 )
+ASSISTANT = _named(
+    "weight",
+    {
+        "pre_projection": "nextn.pre_projection",
+        "post_projection": "nextn.post_projection",
+        "masked_embedding.centroids": "masked_embd_centroids",
+    },
+) | {"masked_embedding.token_ordering": "masked_embd_ordering"}
 
 # A GGUF stores Qwen's head as a further layer, under GLM's names.
 _QWEN_MTP = {

@@ -10,7 +10,7 @@ from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
-from forerun.models.heads.head import Head, require_fit
+from forerun.models.heads.head import LayerHead, require_fit
 from forerun.models.model import Model
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
@@ -31,7 +31,7 @@ def is_eagle3(settings: Settings) -> bool:
     return "eagle3" in named.lower() or "draft_vocab_size" in config
 
 
-class Eagle3Head(Head):
+class Eagle3Head(LayerHead):
     method = "eagle3"
 
     def __init__(self, checkpoint: Checkpoint, target: Model) -> None:

@@ -1,8 +1,4 @@
-"""What every draft head does.
-
-A head's entry for a token is made from that token and the target's state for the token before it,
-and is stored in the token's own slot. So a page's hash covers it, and slot 0 stays unseen.
-"""
+"""What every draft head does: it guesses from a token and the target's state for the one before."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,9 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.contract import Floats, Matrix, Ops, Tensor
+from forerun.backends.contract import Floats, Matrix, Ops, States, Tensor
+from forerun.batch import Slot, SlotTable
 from forerun.models.attention import AttentionShape
-from forerun.models.cache_layout import LayerCache
+from forerun.models.cache_layout import KvSpec, LayerCache
+from forerun.models.cache_manager import KVCacheManager
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.model import Model
@@ -35,14 +33,11 @@ class Head(ABC):
     target_ids: NDArray[np.int64] | None = None  # of its own vocabulary, if it has one
     common_ids: NDArray[np.int64] | None = None  # of the target's, if it knows which those are
     hint_centre: Floats | None = None  # if its passes take hints, as `hints` describes
-    _layer: LlamaLayer
-    _norm: Floats
-    _passes_on_normed: bool  # whether the next step takes the state after the norm
+    cache_spec: KvSpec | None = None  # of its own layer of the cache, if it has one
 
-    def __init__(self, checkpoint: Checkpoint, target: Model, attention: AttentionShape) -> None:
+    def __init__(self, checkpoint: Checkpoint, target: Model) -> None:
         self.checkpoint = checkpoint
         self.target = target
-        self.attention = attention
 
     def is_usable(self) -> bool:
         """Asked once the target is known to fit, since it opens the weights."""
@@ -53,8 +48,36 @@ class Head(ABC):
         """Follows the target's."""
 
     @abstractmethod
+    def use_cache(self, kv: KVCacheManager) -> None:
+        """Precedes the recording of any pass."""
+
+    @abstractmethod
+    def slot_table(self, slots: Sequence[Slot]) -> SlotTable: ...
+
     def state(self, ops: Ops, target_states: Sequence[Tensor]) -> Tensor:
         """What the head takes from a pass of the target."""
+        return target_states[-1]
+
+    @abstractmethod
+    def store(self, ops: Ops, states: States) -> None:
+        """Keys and values need no attention, so the target's own pass writes them."""
+
+    @abstractmethod
+    def forward(self, ops: Ops, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """The state for the next step, and the one for logits."""
+
+
+class LayerHead(Head):
+    """One layer with its own cache. Its entry for a token is stored in that token's place, so a
+    page's hash covers it, and position 0 stays unseen."""
+
+    _layer: LlamaLayer
+    _norm: Floats
+    _passes_on_normed: bool  # whether the next step takes the state after the norm
+
+    def __init__(self, checkpoint: Checkpoint, target: Model, attention: AttentionShape) -> None:
+        super().__init__(checkpoint, target)
+        self.attention, self.cache_spec = attention, attention.cache_spec
 
     @abstractmethod
     def _inputs(self, ops: Ops, previous: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,15 +86,19 @@ class Head(ABC):
     def _hinted(self, ops: Ops, residual: Tensor) -> Tensor:
         return residual
 
-    def store(self, ops: Ops, previous: Tensor, cache: LayerCache) -> None:
-        """Keys and values need no attention, so the target's own pass writes them."""
-        x, _ = self._inputs(ops, previous)
-        self._layer.self_attn.store(ops, x, self.attention.rotations(ops), cache)
+    def use_cache(self, kv: KVCacheManager) -> None:
+        self._cache = LayerCache(kv.new_cache(self.attention.cache_shape(1)), 0)
 
-    def forward(self, ops: Ops, previous: Tensor, cache: LayerCache) -> tuple[Tensor, Tensor]:
-        """The state for the next step, and the one for logits."""
+    def slot_table(self, slots: Sequence[Slot]) -> SlotTable:
+        return SlotTable.of(slots, self.attention.kind.window, first_seen=1)
+
+    def store(self, ops: Ops, states: States) -> None:
+        x, _ = self._inputs(ops, ops.recall(states))
+        self._layer.self_attn.store(ops, x, self.attention.rotations(ops), self._cache)
+
+    def forward(self, ops: Ops, previous: Tensor) -> tuple[Tensor, Tensor]:
         x, residual = self._inputs(ops, previous)
-        attended = self._layer.attend(ops, x, self.attention.rotations(ops), cache)
+        attended = self._layer.attend(ops, x, self.attention.rotations(ops), self._cache)
         state = self._layer.finish(ops, attended, self._hinted(ops, residual))
         normed = ops.rms_norm(state, self._norm, self.attention.epsilon)
         return normed if self._passes_on_normed else state, normed

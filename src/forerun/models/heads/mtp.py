@@ -1,17 +1,16 @@
 """Multi-token prediction, as in DeepSeek-V3 (arXiv 2412.19437), ERNIE 4.5 and GLM-4.5."""
 
 import logging
-from collections.abc import Sequence
 
 from forerun.backends.contract import Floats, Ops, Tensor
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.llama import LlamaLayer
-from forerun.models.heads.head import Head
+from forerun.models.heads.head import LayerHead
 from forerun.models.model import Model, Mtp
 from forerun.models.weights import Weights
 
 
-class MtpHead(Head):
+class MtpHead(LayerHead):
     method = "mtp"
     _passes_on_normed = True
 
@@ -47,9 +46,6 @@ class MtpHead(Head):
         self._layer.declare(weights, layout.layer, hidden)
         self._norm = norm(layout.final_norm) if layout.final_norm else target.norm
         self.output = target.output
-
-    def state(self, ops: Ops, target_states: Sequence[Tensor]) -> Tensor:
-        return target_states[-1]
 
     def _inputs(self, ops: Ops, previous: Tensor) -> tuple[Tensor, Tensor]:
         epsilon = self.target.epsilon

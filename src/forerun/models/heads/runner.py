@@ -1,4 +1,4 @@
-"""A loaded draft head. It lives in its target's pages, with a cache layer of its own."""
+"""A loaded draft head. It lives in its target's pages."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,6 @@ import numpy as np
 
 from forerun.backends.contract import Backend, Floats, Links, Logits, Matrix, Ops, Tensor
 from forerun.batch import Slot, SlotTable
-from forerun.models.cache_layout import LayerCache
 from forerun.models.cache_manager import KVCacheManager
 from forerun.models.heads.head import Head
 from forerun.models.passes import PassRunner
@@ -26,7 +25,7 @@ class HeadRunner(PassRunner):
     def __init__(self, head: Head, backend: Backend, kv: KVCacheManager, step_rows: int) -> None:
         super().__init__(backend, kv)
         self.head = head
-        self.cache = LayerCache(kv.new_cache(head.attention.cache_shape(1)), 0)
+        head.use_cache(kv)
         self._page_rows = kv.pool.count
         self._states = backend.states(self._page_rows + step_rows, head.target.hidden)
         kv.state_groups.append(self)
@@ -34,11 +33,11 @@ class HeadRunner(PassRunner):
     def write_from_target(self, ops: Ops, target_states: Sequence[Tensor]) -> None:
         """The head's part of a target pass."""
         ops.remember(self.head.state(ops, target_states), self._states)
-        self.head.store(ops, ops.recall(self._states), self.cache)
+        self.head.store(ops, self._states)
 
     def set_lm_head(self, output: Matrix) -> None:
         def forward(ops: Ops) -> Tensor:
-            state, final = self.head.forward(ops, ops.recall(self._states), self.cache)
+            state, final = self.head.forward(ops, ops.recall(self._states))
             ops.remember(state, self._states)
             return ops.linear(ops.output_rows(final), output)
 
@@ -48,7 +47,7 @@ class HeadRunner(PassRunner):
         return self._run(slots, self.links(slots), hints)
 
     def _table(self, slots: Sequence[Slot]) -> SlotTable:
-        return SlotTable.of(slots, self.head.attention.kind.window, first_seen=1)
+        return self.head.slot_table(slots)
 
     def links(self, slots: Sequence[Slot]) -> Links:
         recalled: list[int] = []
