@@ -253,6 +253,7 @@ def write_assistant(target, folder, **overrides):
         "hidden_size_per_layer_input": 0,
         "vocab_size_per_layer_input": 0,
         "enable_moe_block": False,
+        "num_experts": None,
     }
     text["per_layer_config"] = {"2": next(iter(text["per_layer_config"].values()))}
     wide = AutoConfig.from_pretrained(target).hidden_size

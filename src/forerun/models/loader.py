@@ -11,7 +11,6 @@ from forerun.models.families import (
     ernie,
     gemma,
     gemma4,
-    gemma4_unified,
     glm,
     gpt_oss,
     lfm2,
@@ -58,8 +57,8 @@ _BUILT_IN: dict[str, tuple[str, Family]] = {
     "gpt_oss": ("GptOssForCausalLM", gpt_oss.GptOss),
     "gemma4_text": ("Gemma4ForCausalLM", gemma4.Gemma4),
     "gemma4": ("Gemma4ForConditionalGeneration", gemma4.Gemma4),
-    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", gemma4_unified.gemma4_unified),
-    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", gemma4_unified.gemma4_unified),
+    "gemma4_unified_text": ("Gemma4UnifiedForCausalLM", gemma4.gemma4_unified),
+    "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", gemma4.gemma4_unified),
     "lfm2": ("Lfm2ForCausalLM", lfm2.Lfm2),
     "lfm2_moe": ("Lfm2MoeForCausalLM", lfm2.Lfm2Moe),
 }

@@ -201,6 +201,14 @@ class Gemma4(Model):
         return ops.scale(ops.add(normed, looked_up), 0.5**0.5)
 
 
+def gemma4_unified(settings: Settings) -> Gemma4:
+    """The 12B model's architecture, which has other defaults."""
+    settings.only("enable_moe_block", False)
+    settings.only("hidden_size_per_layer_input", 0)
+    own = Settings(settings.name, settings.config | {"hidden_size_per_layer_input": 0})
+    return Gemma4(own.with_defaults(sliding_window=1024, max_position_embeddings=262_144))
+
+
 def read_attention(
     settings: Settings, depth: int, hidden: int, epsilon: float
 ) -> tuple[list[str], dict[str, AttentionShape]]:
