@@ -368,6 +368,24 @@ def test_glm_values_are_typed_by_the_schema(families):
     assert parse(glm.plan(tools=[tool]), glm.write(call)) == Parsed(calls=(call,))
 
 
+@pytest.mark.parametrize(
+    ("schema", "values", "wrong"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, ["a b", "1", '"a', "", None], []),
+        ({"type": ["string", "integer"]}, ["a", "1.5", "null", 1], []),
+        ({"enum": ["rail", "", 3, None]}, ["rail", "", 3, None], ["air", 4]),
+        ({"anyOf": [{"const": "a"}, {"const": "1"}]}, ["a", "1"], ["b", None]),
+    ],
+)
+def test_glm_writes_a_string_bare_in_a_union_too(families, schema, values, wrong):
+    glm, tool = families["glm"], Tool("f", None, record({"x": schema}), strict=True)
+    plan = glm.plan(tools=[tool], tool_choice=tool)
+    for call in [("f", {"x": value}) for value in values]:
+        assert glm.allows(plan, glm.write(call))
+        assert parse(plan, glm.write(call)) == Parsed(calls=(call,))
+    assert not any(glm.allows(plan, glm.write(("f", {"x": value}))) for value in wrong)
+
+
 FRAGMENTS = [*TAGS, *'{}[]",:;\\ \n<', '"name"', '"clock"', '"arguments"', "weather", "city", "1"]
 FRAGMENTS += ['{"name": "weather", "parameters": {"', "<tool_call>weather<arg_key>days</arg_key>"]
 FRAGMENTS += ["<function=", "<function=weather>", "</function>", "</parameter>", "<parameter="]

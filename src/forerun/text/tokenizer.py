@@ -45,6 +45,9 @@ class Tokenizer:
         sources = {"default": chat_template} if chat_template else _template_sources(files, config)
         self.template = ChatTemplate(files.name, sources, named)
         self._pieces: dict[int, bytes] = {}
+        # Models of different families can share a template, and yet reply in different ways.
+        model = files.json("config.json") or {}
+        self.architecture = str(model.get("architectures") or model.get("model_type")).lower()
 
         vocabulary = self._backend.get_vocab()
         self.size: int = max(vocabulary.values(), default=-1) + 1

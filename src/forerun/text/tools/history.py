@@ -1,5 +1,6 @@
 """Past calls and their results, from the shape of OpenAI's API to the one that templates take."""
 
+from collections.abc import Callable
 from typing import Any
 
 from forerun.errors import PromptError
@@ -68,6 +69,15 @@ def text_as_reasoning(turn: Turn) -> Turn:
     thoughts = [turn.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
     thought = next((f"{each}\n\n" for each in thoughts if each), "")
     return turn | {"content": "", "reasoning_content": thought + turn["content"]}
+
+
+def calls_as_text(turns: list[Turn], write: Callable[[list[Turn]], str]) -> list[Turn]:
+    """Ends each message that has calls with what `write` makes of their functions."""
+    adapted = [dict(turn) for turn in turns]
+    for turn in adapted:
+        if calls := turn.pop("tool_calls", None):
+            turn["content"] += write([call["function"] for call in calls])
+    return adapted
 
 
 def _read_call(call: object, where: str) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def plan_chat(
 
     turns = read_history(messages)
     source = tokenizer.template.source(with_tools=bool(offered))
-    call_format = recognise(source)
+    call_format = recognise(source, tokenizer.architecture)
     variables = dict(call_format.variables(_effort_variables(effort, source) | variables))
 
     def render(generation_prompt: bool) -> str:

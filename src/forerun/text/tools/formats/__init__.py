@@ -13,12 +13,13 @@ from forerun.text.tools.formats.hermes import Ernie, Hermes
 from forerun.text.tools.formats.lfm import Lfm
 from forerun.text.tools.formats.llama import Llama
 from forerun.text.tools.formats.mistral import MistralArray, MistralNamed, MistralThinking
+from forerun.text.tools.formats.phi import Phi
 from forerun.text.tools.formats.xml import Xml
 
 __all__ = ["Format", "Framed", "recognise"]
 
 
-def recognise(source: str) -> Format:
+def recognise(source: str, architecture: str = "") -> Format:
     """A template that takes no tools, or writes calls in an unknown way, gets the generic one."""
     # The first of LFM2's templates write no calls, so only their list of tools tells.
     if "List of tools: " in source and "<tool_call>" not in source:
@@ -27,10 +28,12 @@ def recognise(source: str) -> Format:
         return Harmony()
     if "<|tool_call>" in source:
         return Gemma()
-    # Earlier templates, as on R1's distillations, cannot write a call in a message with content.
-    if re.search(rf"content('\])? \+ '{DEEPSEEK_OPENER}", source):
-        encodes = re.search(r"arguments('\])?\s*\|\s*tojson", source)
-        return DeepSeek(fenced="```json" in source, takes_text=not encodes)
+    if "<|/tool|>" in source:
+        return Phi()
+    # R1's distillations share its first template, but were not trained on its calls.
+    is_early = DEEPSEEK_OPENER in source and "deepseek" in architecture
+    if is_early or re.search(rf"content('\])? \+ '{DEEPSEEK_OPENER}", source):
+        return DeepSeek(fenced="```json" in source)
     if not re.search(r"\btools\b", source) or "tool_calls" not in source:
         return Generic()
     if "<arg_key>" in source:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from forerun.text.lark import json_rule
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, Format, Render
-from forerun.text.tools.history import Turn
+from forerun.text.tools.history import Turn, calls_as_text
 from forerun.text.tools.json_reader import drop_closer, read_arguments
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote
@@ -30,28 +30,35 @@ class DeepSeek(Format):
     inner_tags = (_CALL, _SEPARATOR, _CALL_END, _CLOSER)
     between_blocks = None
 
-    def __init__(self, fenced: bool, takes_text: bool) -> None:
-        """V3 has `fenced` arguments. A template that `takes_text` does not encode them itself."""
-        self._fenced, self._takes_text = fenced, takes_text
+    def __init__(self, fenced: bool) -> None:
+        """V3 and R1 have `fenced` arguments."""
+        self._fenced = fenced
         self.after_thought = self._gap = "\n" if fenced else ""
 
     def prompt(
         self, render: Render, turns: list[Turn], tools: Sequence[Tool], must_call: Sequence[Tool]
     ) -> str:
-        """The templates write calls, but leave the list of tools to the system message."""
-        turns = self.adapt(turns)
+        """The templates take no tools, and early ones drop tags from calls, so we write both."""
+        turns = calls_as_text(turns, self._past_calls)
         if tools:
             given = [turns.pop(0)["content"]] if turns[0]["role"] in ("system", "developer") else []
             text = "\n\n".join([*given, self._instructions(tools)])
             turns.insert(0, {"role": "system", "content": text})
         return render(turns, None)
 
-    def adapt(self, turns: list[Turn]) -> list[Turn]:
-        adapted = [dict(turn) for turn in turns]
-        for turn in adapted:
-            if self._takes_text and "tool_calls" in turn:
-                turn["tool_calls"] = list(map(_with_arguments_as_text, turn["tool_calls"]))
-        return adapted
+    def _past_calls(self, functions: list[Turn]) -> str:
+        calls = [(it["name"], json.dumps(it["arguments"], ensure_ascii=False)) for it in functions]
+        # The templates cut a message's text at this tag.
+        return self._block(*calls).replace("</think>", r"<\/think>")
+
+    def _block(self, *calls: tuple[str, str]) -> str:
+        written = (
+            f"{_CALL}{_KIND}{_SEPARATOR}{name}\n{_FENCE}\n{arguments}\n{_FENCE_END}{_CALL_END}"
+            if self._fenced
+            else f"{_CALL}{name}{_SEPARATOR}{arguments}{_CALL_END}"
+            for name, arguments in calls
+        )
+        return OPENER + self._gap.join(written) + _CLOSER
 
     def read_block(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         if not (yield from cursor.accept_after_space(_CALL)):
@@ -88,9 +95,6 @@ class DeepSeek(Format):
         return f"{call} {more} {rules.tag(_CLOSER)}"
 
     def _instructions(self, tools: Sequence[Tool]) -> str:
-        call = f"NAME{_SEPARATOR}ARGUMENTS"
-        if self._fenced:
-            call = f"{_KIND}{_SEPARATOR}NAME\n{_FENCE}\nARGUMENTS\n{_FENCE_END}"
         described = [
             f"### {tool.name}\nDescription: {tool.description or ''}\n\n"
             f"Parameters: {json.dumps(tool.schema, ensure_ascii=False)}"
@@ -98,11 +102,6 @@ class DeepSeek(Format):
         ]
         usage = (
             "Call a tool as follows, with its name for NAME and a JSON object for ARGUMENTS. "
-            f"Several calls share the outer tags.\n{OPENER}{_CALL}{call}{_CALL_END}{_CLOSER}"
+            f"Several calls share the outer tags.\n{self._block(('NAME', 'ARGUMENTS'))}"
         )
         return "\n\n".join(["## Tools", *described, usage])
-
-
-def _with_arguments_as_text(call: Turn) -> Turn:
-    text = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": text}}

@@ -12,6 +12,7 @@ from forerun.text.lark import json_rule
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables
 from forerun.text.tools.formats.pairs import Pairs, escaping
+from forerun.text.tools.formats.xml_values import Value
 from forerun.text.tools.json_reader import copy_value, parse_json
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote
@@ -60,8 +61,14 @@ class Glm(Pairs):
             reply.arguments('"' if closed else "")
             return closed is not None
 
-        types = types_of(branches_of(part, root))
         pieces: list[str] = []
+        if reply.constrained and (union := _bare_union(part, root)):
+            closed = yield from cursor.until(pieces.append, _VALUE_END, due=True)
+            text = "".join(pieces)
+            reply.arguments(union.as_json(text, constrained=True) if closed else text)
+            return closed is not None
+
+        types = types_of(branches_of(part, root))
         if "string" not in types or (reply.constrained and part is not True):
             yield from copy_value(cursor, pieces.append)  # a string in it may hold the closing tag
         closed = yield from cursor.until(pieces.append, _VALUE_END, due=True)
@@ -93,12 +100,25 @@ class Glm(Pairs):
 
 
 def _value_rule(rules: Rules, part: object, root: Mapping[str, Any]) -> str:
-    if not _is_bare(part, root):
+    if union := _bare_union(part, root):
+        choices = [] if union.is_free else union.words
+    elif _is_bare(part, root):
+        choices = [it for it in choices_of(resolve(part, root)) or () if isinstance(it, str)]
+    else:
         return f"{rules.rule(json_rule(standalone(part, root)))} {rules.tag(_VALUE_END)}"
-    if choices := [it for it in choices_of(resolve(part, root)) or () if isinstance(it, str)]:
+    if choices:
         words = one_of(quote(choice) for choice in choices if choice) if any(choices) else ""
         return f"{words}{'?' if words and '' in choices else ''} {rules.tag(_VALUE_END)}"
     return rules.text_through(_VALUE_END)
+
+
+def _bare_union(part: object, root: Mapping[str, Any]) -> Value | None:
+    """A string or some other value, if the schema can be kept without quotes round the string."""
+    if part is True or _is_bare(part, root):
+        return None
+    value = Value(part, root)
+    is_listed = value.words and not any(_VALUE_END in word for word in value.words)
+    return value if value.is_free or is_listed else None
 
 
 def _is_bare(part: object, root: Mapping[str, Any]) -> bool:

@@ -1,17 +1,19 @@
 """gpt-oss's Harmony. A reply is a row of messages, and each one's header says what it is."""
 
+import dataclasses
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.text.lark import json_rule
 from forerun.text.tools.cursor import Cursor, Reading, Sink
-from forerun.text.tools.formats.base import Callables, Framed
+from forerun.text.tools.formats.base import Callables, Framed, Render
 from forerun.text.tools.history import Turn, one_call_each, text_as_reasoning
 from forerun.text.tools.json_reader import read_arguments
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, containing, one_of, quote
-from forerun.text.tools.tool import NAME_CHARACTER
+from forerun.text.tools.tool import NAME_CHARACTER, Tool
 
 _START, _CHANNEL, _CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 _MESSAGE, _END = "<|message|>", "<|end|>"
@@ -26,6 +28,11 @@ _PARAGRAPH = "\n\n"
 class Harmony(Framed):
     opener = _CHANNEL
     inner_tags = _TAGS
+
+    def prompt(
+        self, render: Render, turns: list[Turn], tools: Sequence[Tool], must_call: Sequence[Tool]
+    ) -> str:
+        return super().prompt(render, turns, list(map(_with_text_defaults, tools)), must_call)
 
     def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """The model always thinks, so the least effort is the nearest to none."""
@@ -100,6 +107,19 @@ class Harmony(Framed):
         return f"{ahead} {one_of(endings)}"
 
 
+def _with_text_defaults(tool: Tool) -> Tool:
+    """The template fails on the default of an `enum` or a `oneOf`, unless it is a string."""
+    if not isinstance(listed := tool.schema.get("properties"), Mapping):
+        return tool
+    texts = {
+        key: {**part, "default": json.dumps(part["default"], ensure_ascii=False)}
+        for key, part in listed.items()
+        if isinstance(part, Mapping) and (part.get("enum") or part.get("oneOf"))
+        if not isinstance(part.get("default", ""), str)
+    }
+    return dataclasses.replace(tool, parameters=tool.schema | {"properties": {**listed, **texts}})
+
+
 def _read_header(cursor: Cursor) -> Reading[tuple[str, bool]]:
     """The header, and whether a body follows. Text that begins with no header is a body."""
     for beginning in (_START, _CHANNEL, _CONSTRAIN, _TO):
@@ -107,6 +127,8 @@ def _read_header(cursor: Cursor) -> Reading[tuple[str, bool]]:
             pieces: list[str] = []
             end = yield from cursor.until(pieces.append, _MESSAGE, *_CLOSERS, due=True)
             return "".join(pieces), end == _MESSAGE
+        if cursor.accept_cut_off(beginning):
+            return "", False
     return "", True
 
 

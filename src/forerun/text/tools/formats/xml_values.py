@@ -30,8 +30,8 @@ class Value:
         self._types = types_of(branches)
         self._strings = [it for each in branches for it in each.choices or () if type(it) is str]
         is_plain = all(each.is_plain for each in branches)
-        self._is_free = is_plain and any(each.takes_any_string for each in branches)
-        self._words = self._spellings() if is_plain and self._strings else []
+        self.is_free = is_plain and any(each.takes_any_string for each in branches)
+        self.words = self._spellings() if is_plain and self._strings else []
 
     def is_text(self, constrained: bool) -> bool:
         """Whether it is known beforehand to be a bare string, and so can stream."""
@@ -50,16 +50,16 @@ class Value:
     def rule(self, rules: Rules) -> str:
         """The grammar of all that follows the opening tag."""
         newline, end = quote("\n"), quote(_LAST_LINE)
-        if self._is_free:
+        if self.is_free:
             return rules.lazy(rules.terminal(f"{newline} {containing(VALUE_END)} {newline}"))
-        if self._words:
-            lines = [f"\n{word}{_LAST_LINE}" for word in dict.fromkeys(self._words)]
+        if self.words:
+            lines = [f"\n{word}{_LAST_LINE}" for word in dict.fromkeys(self.words)]
             return rules.terminal(rule_of(StructuredOutputsParams(choice=lines)))
         return f"{newline} {literal_rule(rules, self._part, self._root)} {end}"
 
     def _is_quoted(self, constrained: bool) -> bool:
         """Only JSON's grammar can keep a string within a pattern, a format or a length."""
-        return constrained and not (self._is_free or self._words)
+        return constrained and not (self.is_free or self.words)
 
     def _spellings(self) -> list[str]:
         """Every text that the value can have, if they can be listed."""
