@@ -1,19 +1,19 @@
-"""Harmony, Gemma 4, DeepSeek and Mistral's thoughts, on small templates in the style of each."""
+"""Harmony, Gemma 4, DeepSeek, Phi-4-mini and Mistral, on small templates like theirs."""
 
 import json
 import random
-import shutil
 
 import jsonschema
 import numpy as np
 import pytest
 
+from forerun import LLM, SamplingParams
 from forerun.config import StructuredOutputsParams
 from forerun.errors import OptionError
 from forerun.models.source import locate
 from forerun.sampling.grammar import Grammars
 from forerun.text import TextStream, Tokenizer
-from forerun.text.tools import Tool
+from forerun.text.tools import Tool, plan_chat
 from live_server import WEATHER, dictate, prompts_seen, serve
 from test_tools import (
     ASK,
@@ -28,7 +28,7 @@ from test_tools import (
     record,
     template,
 )
-from tiny_models import EOS_ID, write_tagged_tokenizer
+from tiny_models import EOS_ID, write_tagged_tokenizer, write_tiny
 
 Q = '<|"|>'
 CALLS, CALL, SEP, CALL_END, CALLS_END = (
@@ -40,7 +40,7 @@ FINAL = "<|channel|>final<|message|>"
 TAGS = [f"<|{name}|>" for name in ("start", "end", "channel", "message", "constrain", "call")]
 TAGS += ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", Q]
 TAGS += ["[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>"]
-TAGS += [CALLS, CALL, SEP, CALL_END, CALLS_END]
+TAGS += [CALLS, CALL, SEP, CALL_END, CALLS_END, "<|tool_call|>", "<|/tool_call|>"]
 DEEPSEEK = "{% set content = '' %}{{ content + '" + CALLS + "' }}{{ f.name }}"
 TEMPLATES = {
     "harmony": (
@@ -57,6 +57,7 @@ TEMPLATES = {
     "mistral": template("[TOOL_CALLS]{{ f.name }}[ARGS]", extra="{# [THINK] #}"),
     "deepseek": template(DEEPSEEK + "{{ '```json' + f.arguments }}", extra="{# </think> #}"),
     "deepseek_bare": template(DEEPSEEK + "{{ f.arguments | tojson }}", extra="{# </think> #}"),
+    "phi": template("", extra="{% if turn.tools %}{{ turn.tools }}<|/tool|>{% endif %}{#<think>#}"),
 }
 THOUGHTS = {
     "harmony": "<|channel|>analysis<|message|>{}" + NEXT,
@@ -64,6 +65,7 @@ THOUGHTS = {
     "mistral": "[THINK]{}[/THINK]",
     "deepseek": "<think>{}</think>\n",
     "deepseek_bare": "<think>{}</think>",
+    "phi": "<think>{}</think>\n\n",
 }
 HISTORY = [
     *ASK,
@@ -123,6 +125,9 @@ class Model(Family):
     def write(self, *calls):
         if self.name == "gemma":
             return "".join(f"<|tool_call>call:{n}{gemma_value(a)}<tool_call|>" for n, a in calls)
+        if self.name == "phi":
+            listed = [{"name": name, "arguments": arguments} for name, arguments in calls]
+            return f"<|tool_call|>{json.dumps(listed)}<|/tool_call|>"
         calls = [(name, json.dumps(arguments)) for name, arguments in calls]
         if self.name == "harmony":
             [(name, text)] = calls
@@ -248,6 +253,7 @@ def test_any_text_parses_the_same_whole_and_by_character(model):
         ("<|channel|>analysis to=python code<|message|>1", Parsed("", (), "1")),
         ("<|channel|>final Hello", Parsed("Hello")),
         ("Hello", Parsed("Hello")),
+        (" to", Parsed("")),
     ],
 )
 def test_harmony_leaves_no_markup(models, text, parsed):
@@ -309,7 +315,43 @@ def test_past_turns_take_the_shape_that_each_template_needs(models):
     assert "(assistant)[THINK]Hm.[/THINK]Wait.[TOOL_CALLS]weather" in prompts["mistral"]
     for name in ("deepseek", "deepseek_bare"):
         assert prompts[name].startswith("(system)## Tools\n\n### weather")
-        assert '{"city": "Ys"}' in prompts[name]
+    for name in ("deepseek", "deepseek_bare", "phi"):
+        calls = models[name].write(("weather", {"city": "Ys"}), NOW)
+        assert f"(assistant)Wait.{calls}(tool)noon" in prompts[name]
+    declared, _, rest = prompts["phi"].partition("<|/tool|>")
+    assert [tool["name"] for tool in json.loads(declared)] == ["weather", "clock"]
+    assert rest.startswith("(system)You are")
+
+
+def test_a_past_call_of_deepseek_survives_the_cut_at_a_thoughts_end(models):
+    call = {"function": {"name": "weather", "arguments": {"city": "</think>"}}}
+    prompt = models["deepseek"].plan([*ASK, {"role": "assistant", "tool_calls": [call]}]).prompt
+    assert r'{"city": "<\/think>"}' in prompt
+
+
+@pytest.mark.parametrize(("name", "opener"), [("DeepseekV3", CALLS), ("Qwen2", "<tool_call>")])
+def test_the_architecture_tells_r1_from_its_distillations(tmp_path, name, opener):
+    folder = write_tagged_tokenizer(tmp_path, TAGS, "special")
+    (folder / "config.json").write_text(json.dumps({"architectures": [f"{name}ForCausalLM"]}))
+    early = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
+    tokenizer = Tokenizer(locate(str(folder), None), early + "{# " + CALLS + "```json #}")
+    assert f"(assistant)Wait.{opener}" in plan_chat(tokenizer, HISTORY).prompt.replace("\n", "")
+
+
+def test_harmony_declares_the_default_of_a_choice_as_text(tiny):
+    source = TEMPLATES["harmony"] + (
+        "{% for part in tools[0].function.parameters.properties.values() %}"
+        "{{ ' ' + part.default if part.enum or part.oneOf else part.default + 1 }}{% endfor %}"
+    )
+    parts = {
+        "a": {"type": "integer", "default": 1},
+        "b": {"enum": [3, 4], "default": 3},
+        "c": {"oneOf": [{"type": "null"}], "default": None},
+        "d": {"enum": ["x"], "default": "x"},
+    }
+    tokenizer = Tokenizer(locate(str(tiny), None), source)
+    plan = plan_chat(tokenizer, ASK, tools=[Tool("f", parameters=record(parts))])
+    assert plan.prompt.endswith("2 3 null x")
 
 
 def test_harmony_keeps_later_instructions(models):
@@ -331,11 +373,67 @@ def test_the_server_speaks_harmony(tiny, monkeypatch):
     assert [prompt.partition("<")[0] for prompt in prompts] == ["effort high", "effort low"]
 
 
-def test_a_chat_shows_the_thought_and_remembers_the_answer(forerun, tiny, tmp_path, monkeypatch):
-    folder = shutil.copytree(tiny, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text(TEMPLATES["harmony"])
+SHOWN = "<think>\nHm.\n</think>\n\nYes."
+
+
+def write_thinker(folder, family, name):
+    write_tiny(family, folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATES[name])
+    return folder
+
+
+@pytest.fixture(scope="module", params=["harmony", "gemma", "mistral"])
+def thinker(request, tmp_path_factory):
+    family = {"harmony": "gpt_oss", "gemma": "gemma4_text", "mistral": "ministral3"}[request.param]
+    folder = write_thinker(tmp_path_factory.mktemp(family), family, request.param)
+    return folder, THOUGHTS[request.param].format("Hm.") + FINAL * (family == "gpt_oss") + "Yes."
+
+
+def test_a_chat_shows_the_thought_and_remembers_the_answer(forerun, thinker, monkeypatch):
+    folder, reply = thinker
     prompts = prompts_seen(monkeypatch)
-    dictate(monkeypatch, THOUGHTS["harmony"].format("Hm.") + FINAL + "Yes.")
+    dictate(monkeypatch, reply)
     ran = forerun("chat", folder, stdin=b"a\nb\n")
-    assert (ran.status, ran.out) == (0, "<think>\nHm.\n</think>\n\nYes.\n" * 2)
-    assert "assistant<|message|>Yes.<|start|>user" in prompts[-1]
+    assert (ran.status, ran.out) == (0, f"{SHOWN}\n" * 2)
+    remembered = ("assistant<|message|>Yes.<|start|>user", "(assistant)Yes.(user)")
+    assert remembered[FINAL not in reply] in prompts[-1]
+
+
+def test_generate_shows_the_thought_of_every_choice_and_row(
+    forerun, thinker, tmp_path, monkeypatch
+):
+    folder, reply = thinker
+    dictate(monkeypatch, reply)
+    assert forerun("generate", folder, "a", "--n", "2").out.count(f"---\n{SHOWN}\n") == 2
+    (rows := tmp_path / "rows.jsonl").write_text('"a"')
+    for arguments in (["a", "--json"], ["--input", rows]):
+        row = json.loads(forerun("generate", folder, *arguments).out)
+        assert row["outputs"][0]["text"] == SHOWN
+    assert forerun("generate", folder, "a", "--raw").out == f"{reply}\n"
+
+
+def test_the_api_shows_the_thought_unless_the_output_is_structured(thinker, monkeypatch):
+    folder, reply = thinker
+    llm, params = LLM(folder, threads=1), SamplingParams(n=2, logprobs=0)
+    dictate(monkeypatch, reply)
+    results = llm.generate([{"messages": ASK}, "a", {"messages": ASK}], params)
+    assert [[it.text for it in result.outputs] for result in results] == [
+        [text] * 2 for text in (SHOWN, reply, SHOWN)
+    ]
+    assert all(len(it.logprobs) == len(it.token_ids) for it in results[2].outputs)
+    assert "".join(text for delta in llm.stream(ASK) for text in delta.token_texts) == SHOWN
+    [result] = llm.chat(ASK, SamplingParams(structured_outputs={"choice": ["Yes."]}))
+    assert result.outputs[0].text == "Yes."
+
+
+def test_a_chat_and_a_plain_prompt_with_one_structured_output_get_their_own_grammars(tmp_path):
+    llm = LLM(write_thinker(tmp_path, "gpt_oss", "harmony"), threads=1)
+    params = SamplingParams(structured_outputs={"choice": ["Yes."]}, max_tokens=6)
+    chat, plain = llm.generate([{"messages": ASK}, "a"], params)
+    assert (chat.outputs[0].text, plain.outputs[0].text) == ("", "Yes.")  # still in a header
+
+
+def test_an_older_architecture_keeps_its_text(tmp_path, monkeypatch):
+    llm = LLM(write_thinker(tmp_path, "mistral", "mistral"), threads=1)
+    dictate(monkeypatch, "[THINK]Hm.[/THINK]Yes.")
+    assert llm.chat(ASK)[0].outputs[0].text == "[THINK]Hm.[/THINK]Yes."

@@ -1,20 +1,23 @@
 """The public API."""
 
 import contextlib
+import dataclasses
 import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import brief
 from forerun.driver import Driver
-from forerun.engine.request import Prompt, Request
+from forerun.engine.request import InputProcessor, Prompt, Request
 from forerun.errors import OptionError, PromptError
 from forerun.logprobs import Unpacker
 from forerun.outputs import Delta, RequestOutput
+from forerun.text.channels import ChannelText, plan_channels
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Prepared = tuple[Request, Callable[[Delta], Delta]]
 
 
 class LLM:
@@ -53,11 +56,12 @@ class LLM:
         """
         return self._run(self._prepare(_listed(prompts, or_chats=True), sampling_params))
 
-    def _run(self, requests: list[Request]) -> Generator[Delta, None, None]:
-        with contextlib.closing(self._driver.run(requests)) as deltas:
-            yield from map(Unpacker(), deltas)
+    def _run(self, prepared: list[Prepared]) -> Generator[Delta, None, None]:
+        with contextlib.closing(self._driver.run(request for request, _ in prepared)) as deltas:
+            for delta in deltas:
+                yield prepared[delta.prompt_index][1](delta)
 
-    def _prepare(self, prompts: list[Any], params: Params) -> list[Request]:
+    def _prepare(self, prompts: list[Any], params: Params) -> list[Prepared]:
         """Checks every prompt before any runs."""
         each: Sequence[Any] = (
             params
@@ -66,16 +70,40 @@ class LLM:
         )
         if len(each) != len(prompts):
             raise OptionError(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
-        requests: list[Request] = []
+        prepared: list[Prepared] = []
         for index, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            same_params_as = requests[-1] if index and own is each[index - 1] else None
+            same_params_as = prepared[-1][0] if index and own is each[index - 1] else None
             try:
-                requests.append(self._driver.prepare(prompt, own, same_params_as=same_params_as))
+                prepared.append(prepare_reply(self._driver.processor, prompt, own, same_params_as))
             except PromptError as error:
                 if len(prompts) == 1:
                     raise
                 raise PromptError(f"prompt {index}: {error}") from None
-        return requests
+        return prepared
+
+
+def prepare_reply(
+    processor: InputProcessor,
+    prompt: Any,
+    params: SamplingParams,
+    same_params_as: Request | None = None,
+) -> Prepared:
+    """A request, and what turns the engine's deltas for it into those that a user sees."""
+    unpack, plan = Unpacker(), None
+    options: dict[str, Any] = {}
+    if isinstance(params, SamplingParams):  # or the processor says what is wrong
+        plan = plan_channels(processor.tokenizer, prompt, params.structured_outputs)
+    if plan:
+        prompt = {"prompt_token_ids": processor.encode(plan.prompt, False)}
+        params = dataclasses.replace(params, structured_outputs=plan.constraint)
+        options["visible_special_ids"] = plan.markers
+    if same_params_as and same_params_as.params.structured_outputs == params.structured_outputs:
+        options["same_params_as"] = same_params_as
+    request = processor.prepare(prompt, params, **options)
+    if plan is None:
+        return request, unpack
+    show = ChannelText(plan)
+    return request, lambda delta: show(unpack(delta))
 
 
 def _is_batch_of_conversations(value: Any) -> bool:

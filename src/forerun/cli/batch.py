@@ -110,7 +110,7 @@ def _task(
             return OpenAiTask(fields, processor, config.model, has_flags)
         if "id" in fields:
             task.known["id"] = fields["id"]
-        task.requests = [processor.prepare(*rows.interpret(fields, params, framing))]
+        task.prepare(processor, *rows.interpret(fields, params, framing))
     except ForerunError as error:
         task.fail(error)
     return task

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
 
 import typer
 
@@ -13,9 +12,6 @@ from forerun.cli.printer import ReplyPrinter
 from forerun.cli.prompts import Framing, Message, require_text, require_utf8
 from forerun.config import EngineConfig, SamplingParams
 from forerun.errors import ContextError, PromptError
-
-if TYPE_CHECKING:
-    from forerun.driver import Driver
 
 COMMANDS = "/clear starts over, and /exit or Ctrl-D ends the chat"
 
@@ -28,8 +24,6 @@ def chat(
     show_drafts: flags.ShowDrafts = False,
 ) -> None:
     """Hold a conversation, one line to a turn."""
-    from forerun.cli.channels import ChannelTurn, has_channels  # too slow to load for --help
-
     framing = Framing(system)
     driver = load(config)
     interactive = sys.stdin.isatty()
@@ -45,15 +39,12 @@ def chat(
         if not word:
             continue
         reply = ReplyPrinter(show_drafts)
-        turn = ChannelTurn(driver) if has_channels(driver.processor.tokenizer) else None
         asked = [*history, {"role": "user", "content": line}]
         try:
             if re.fullmatch("/[a-z?]+", word):
                 raise PromptError(f"there is no command {word}; {COMMANDS}")
             require_utf8(line, "the message")
-            reply.print(
-                cast("Driver", turn or driver), framing.conversation(asked), params, as_json
-            )
+            reply.print(driver, framing.conversation(asked), params, as_json)
         except PromptError as error:
             crowded = history and isinstance(error, ContextError)
             terminal.error(f"{error}{'; /clear forgets the earlier turns' if crowded else ''}")
@@ -66,9 +57,7 @@ def chat(
             terminal.note("stopped")
             if not reply.text:
                 continue
-        # Some templates refuse an empty answer, so a thought that was cut off stands in for one.
-        said = turn.answer if turn and turn.answer else reply.text
-        history = [*asked, {"role": "assistant", "content": said}]
+        history = [*asked, {"role": "assistant", "content": reply.text}]
     # A script must learn that a turn was skipped. A person has seen it and moved on.
     raise typer.Exit(1 if failed and not interactive else 0)
 

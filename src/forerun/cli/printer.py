@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.cli import jsontext, results, terminal
 from forerun.config import SamplingParams
-from forerun.logprobs import Unpacker
 from forerun.outputs import Delta, Metrics
 
 _CODES = {"ngram": 32, "suffix": 36, "recycle": 33, "prediction": 34, "grammar": 31}
@@ -42,12 +41,14 @@ class ReplyPrinter:
         self.text = ""
 
     def print(self, driver: "Driver", prompt: Any, params: SamplingParams, as_json: bool) -> None:
+        from forerun.llm import prepare_reply  # too slow to load for --help
+
         as_json |= params.logprobs is not None or params.prompt_logprobs is not None
-        request = driver.prepare(prompt, params)
+        request, read = prepare_reply(driver.processor, prompt, params)
         if not as_json:
             terminal.write(_heading(0, params.n))
         with closing(driver.run([request])) as deltas:
-            for delta in map(Unpacker(), deltas):
+            for delta in map(read, deltas):
                 result = delta.result
                 if delta.index == 0:
                     self.text += delta.text

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.cli import results
 from forerun.cli.prompts import explain
+from forerun.config import SamplingParams
 from forerun.errors import ForerunError
-from forerun.logprobs import Unpacker
 from forerun.outputs import Delta
 
 if TYPE_CHECKING:
-    from forerun.engine.request import Request
+    from forerun.engine.request import InputProcessor, Request
 
 
 class Task(ABC):
@@ -35,10 +35,15 @@ class PromptTask(Task):
 
     def __init__(self) -> None:
         self.known: dict[str, Any] = {}
-        self._unpack = Unpacker()
+
+    def prepare(self, processor: "InputProcessor", prompt: Any, params: SamplingParams) -> None:
+        from forerun.llm import prepare_reply  # too slow to load for --help
+
+        request, self._read = prepare_reply(processor, prompt, params)
+        self.requests = [request]
 
     def hear(self, delta: Delta) -> None:
-        if result := self._unpack(delta).result:
+        if result := self._read(delta).result:
             self.known |= results.as_row(result)
 
     def fields(self) -> dict[str, Any]:
