@@ -9,7 +9,6 @@ import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.config import StructuredOutputsParams
-from forerun.errors import OptionError
 from forerun.models.source import locate
 from forerun.sampling.grammar import Grammars
 from forerun.text import TextStream, Tokenizer
@@ -263,8 +262,8 @@ def test_harmony_leaves_no_markup(models, text, parsed):
 def test_levels_of_effort_reach_a_template_that_has_them(models):
     for effort, level in [(None, "medium"), ("high", "high"), ("low", "low"), ("none", "low")]:
         assert models["harmony"].plan(effort=effort).prompt.startswith(f"effort {level}<")
-    with pytest.raises(OptionError, match="no levels of effort"):
-        models["gemma"].plan(effort="high")
+    thinking = models["gemma"].plan(template_kwargs={"enable_thinking": True})
+    assert models["gemma"].plan(effort="high").prompt == thinking.prompt
 
 
 def test_gemma_without_thinking_is_constrained_at_once(models):

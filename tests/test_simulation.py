@@ -54,7 +54,11 @@ def test_every_option_is_drawn(zoo):
     rng = random.Random(0)
     drawn = [engines.draw_engine(rng, zoo, it) for it in zoo.models.values() for _ in range(9)]
     speculative = {key for it in drawn for key in it["speculative_config"]}
-    assert names(EngineConfig) - set(drawn[0]) == {"revision", "device"}
+    assert names(EngineConfig) - set(drawn[0]) == {
+        "revision",
+        "device",
+        "special_tokens_in_messages",
+    }
     assert names(SpeculativeConfig) - speculative == {"verify_strategy"}  # which has one value
     by_kind = {"ignore_eos", "structured_outputs", "stop", "prediction"}  # in `draw_case`
     assert names(SamplingParams) - set(workload.draw_options(rng, 9)) == by_kind

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.config import StructuredOutputsParams
-from forerun.errors import OptionError, PromptError
+from forerun.errors import OptionError
 from forerun.models.source import locate
 from forerun.text import Tokenizer
 from forerun.text.tools import Tool, plan_chat
@@ -262,8 +262,7 @@ def test_system_messages_are_joined_for_a_template_that_takes_one(tiny, xml):
     system = {"role": "system", "content": "Be kind."}
     assert "(system)Be kind.\n\nBe brief.(user)" in plan_chat(tokenizer, [system, *HISTORY]).prompt
     assert xml.plan([system, *HISTORY]).prompt.count("(system)") == 2
-    with pytest.raises(PromptError, match="only first"):
-        plan_chat(tokenizer, [*ASK, system])
+    assert plan_chat(tokenizer, [*ASK, system]).prompt.endswith("\n\nBe kind.(assistant)")
 
 
 # The server

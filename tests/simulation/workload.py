@@ -80,6 +80,7 @@ def draw_options(rng, size):
         return rng.choice(values) if rng.random() < 0.25 else None
 
     max_tokens = rng.choice([0, 1, 2, 12, 40, 90, 90, 200, 330])
+    logprobs = rng.choice([None, 0, 0, 3])
     return {
         "n": seldom(2, 3) if max_tokens < 100 else 1,
         "seed": rng.getrandbits(64),
@@ -94,8 +95,13 @@ def draw_options(rng, size):
         "presence_penalty": seldom(-1, 1),
         "frequency_penalty": seldom(-0.1, 0.5),
         "logit_bias": seldom({rng.randrange(size): rng.choice([-100, 3, 6]) for _ in range(5)}),
-        "logprobs": rng.choice([None, 0, 0, 3]),
+        "logprobs": logprobs,
         "prompt_logprobs": seldom(0, 2),
+        "include_stop_str_in_output": seldom(True),
+        "skip_special_tokens": seldom(False),
+        "thinking_token_budget": rng.choice([None, 0, 7, 30]),
+        "repetition_detection": seldom({"max_pattern_size": 3, "min_count": 3}),
+        "logprob_token_ids": None if logprobs is None else seldom(rng.sample(range(size), 3)),
         "cache_salt": seldom("a", "b"),
         "speculate": rng.random() < 0.9,
     }

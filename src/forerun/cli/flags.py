@@ -52,6 +52,12 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "min_tokens": Flag(int, "N", "Do not stop before N tokens."),
         "stop": Flag(list[str], "TEXT", "Stop at this text. May be repeated."),
         "stop_token_ids": Flag(list[int], "ID", "Stop at this token. May be repeated."),
+        "include_stop_str_in_output": Flag(bool, None, "Keep the text that stopped the reply."),
+        "skip_special_tokens": Flag(bool, None, "Leave special tokens out of the text."),
+        "thinking_token_budget": Flag(int, "N", "End the model's thought after N tokens."),
+        "repetition_detection": Flag(
+            str, "JSON", 'Stop at a loop: {"max_pattern_size": 8, "min_count": 4}.'
+        ),
         "ignore_eos": Flag(bool, None, "Go on past the model's end-of-turn token."),
         "repetition_penalty": Flag(
             float, "X", "Above 1 discourages repeats. [default: the model's]"
@@ -60,6 +66,7 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "frequency_penalty": Flag(float, "X", "Subtract X for each time a token was generated."),
         "logit_bias": Flag(str, "JSON", 'Add to the logits of tokens: {"42": -100}.'),
         "logprobs": Flag(int, "N", "Give the logprobs of each token and of the N likeliest."),
+        "logprob_token_ids": Flag(list[int], "ID", "Score these instead. May be repeated."),
         "prompt_logprobs": Flag(int, "N", "The same for the prompt's tokens."),
         "structured_outputs": Flag(str, "JSON", 'The shape of the reply: {"regex": "[0-9]+"}.'),
         "cache_salt": Flag(str, "TEXT", "Share cached prefixes only between equal salts."),
@@ -78,6 +85,9 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "kv_cache_tokens": Flag(int, "N", "The most tokens that the KV cache holds."),
         "kv_cache_dtype": Flag(str, "auto|float16|float32", "The KV cache's format."),
         "enable_prefix_caching": Flag(bool, None, "Reuse the work on prompts that start alike."),
+        "special_tokens_in_messages": Flag(
+            bool, None, "Read special tokens in users' and tools' text, which lets it forge a turn."
+        ),
         "revision": Flag(str, "REF", "A branch, tag or commit of the model."),
     },
 }

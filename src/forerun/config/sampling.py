@@ -13,6 +13,8 @@ from forerun.errors import ModelError, OptionError
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 1024
+MAX_LISTED_LOGPROBS = 256  # in all of a request's choices: each takes a pass over the logits
+MAX_PATTERN_SIZE = 256
 MAX_STOPS = 1024
 MAX_STOP_LENGTH = 4096
 MAX_PREDICTION_LENGTH = 2**20
@@ -77,6 +79,42 @@ def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
     return biases or None
 
 
+def _logprob_token_ids(name: str, value: Any) -> tuple[int, ...]:
+    ids = checks.items(name, value, "token ids", MAX_LISTED_LOGPROBS)
+    return tuple(_token_id(name, id) for id in ids)
+
+
+def _thinking_budget(name: str, value: Any) -> int | None:
+    budget: int = integer(-1)(name, value)
+    return None if budget == -1 else budget  # vLLM's and llama.cpp's "no limit"
+
+
+@options()
+class RepetitionDetectionParams:
+    """Ends a reply once its last tokens are one pattern, `min_count` times over."""
+
+    max_pattern_size: int = option(integer(0, MAX_PATTERN_SIZE), default=0)  # 0 is off
+    min_pattern_size: int = option(integer(0, MAX_PATTERN_SIZE), default=0)
+    min_count: int = option(integer(0, 1024), default=0)
+
+    def __post_init__(self) -> None:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise refusal("min_pattern_size", "at most max_pattern_size", self.min_pattern_size)
+        if self.max_pattern_size and self.min_count < 2:
+            raise refusal("min_count", "at least 2", self.min_count)
+
+
+def _repetition_detection(name: str, value: Any) -> RepetitionDetectionParams:
+    if isinstance(value, RepetitionDetectionParams):
+        return value
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise refusal(name, 'a mapping such as {"max_pattern_size": 8, "min_count": 4}', value)
+    try:
+        return RepetitionDetectionParams(**value)
+    except OptionError as error:
+        raise OptionError(f"{name}: {error}", name) from None
+
+
 @options()
 class SamplingParams:
     """How to draw tokens and when to stop.
@@ -98,12 +136,19 @@ class SamplingParams:
     min_tokens: int = option(integer(0), default=0)
     stop: Sequence[str] = option(_stop, default=())  # stored as a tuple
     stop_token_ids: Sequence[int] = option(_stop_token_ids, default=())  # stored as a tuple
+    include_stop_str_in_output: bool = option(boolean, default=False)
+    skip_special_tokens: bool = option(boolean, default=True)
+    thinking_token_budget: int | None = option(_thinking_budget, default=None)
+    repetition_detection: RepetitionDetectionParams | None = option(
+        _repetition_detection, default=None
+    )
     ignore_eos: bool = option(boolean, default=False)
     repetition_penalty: float | None = option(number(1e-6, 1e6), default=None)
     presence_penalty: float = option(number(-2, 2), default=0.0)
     frequency_penalty: float = option(number(-2, 2), default=0.0)
     logit_bias: dict[int, float] | None = option(_logit_bias, default=None, hash=False)
     logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
+    logprob_token_ids: Sequence[int] = option(_logprob_token_ids, default=())  # stored as a tuple
     prompt_logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
     structured_outputs: StructuredOutputsParams | None = option(structured_outputs, default=None)
     cache_salt: str | None = option(checks.text(4096), default=None)
@@ -114,6 +159,11 @@ class SamplingParams:
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if self.logprob_token_ids and self.logprobs is None:
+            raise OptionError("logprob_token_ids needs logprobs too", "logprob_token_ids")
+        if len(self.logprob_token_ids) * self.n > MAX_LISTED_LOGPROBS:
+            message = f"logprob_token_ids times n must be at most {MAX_LISTED_LOGPROBS}"
+            raise OptionError(message, "logprob_token_ids")
         if self.ignore_eos and self.structured_outputs:
             raise OptionError(
                 "ignore_eos cannot go with structured_outputs, which ends the reply", "ignore_eos"

@@ -28,7 +28,7 @@ def load_engine(
         not is_assistant(checkpoint), "this is an assistant; give it as the drafter of its model"
     )
     model = build_model(checkpoint)
-    tokenizer = Tokenizer(checkpoint.files, chat_template)
+    tokenizer = Tokenizer(checkpoint.files, chat_template, config.special_tokens_in_messages)
     end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)
     found = find_drafter(config.speculative_config, checkpoint, model, tokenizer)
     head = found if isinstance(found, Head) else None

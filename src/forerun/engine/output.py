@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from forerun.backends.contract import Logits
 from forerun.engine.sequence import Sequence, SequenceGroup
-from forerun.logprobs import PackedLogprobs
+from forerun.logprobs import Entry, PackedLogprobs
 from forerun.outputs import CompletionOutput, Delta, DraftCounts, RequestOutput, TokenLogprobs
 from forerun.sampling.verify import Accepted, Draft
 from forerun.text import TextStream, Tokenizer
@@ -28,9 +28,10 @@ class OutputProcessor:
         self._prompt_index, self._arrival, self._was_scheduled = prompt_index, now, False
         # All that a reply's text needs of the prompt, which may begin with many special tokens.
         opening = next(([id] for id in request.prompt_ids if tokenizer.piece(id)), [])
+        rules = group.compiled.stop, request.visible_special_ids
+        keeps_stop = request.params.include_stop_str_in_output
         self._texts = [
-            _Text(TextStream(tokenizer, opening, group.compiled.stop, request.visible_special_ids))
-            for _ in group.seqs
+            _Text(TextStream(tokenizer, opening, *rules, keeps_stop)) for _ in group.seqs
         ]
         for delta in request.prior_output:  # from another engine. The scheduler sees a preemption
             self._extend(group.seqs[delta.index], delta.token_ids)
@@ -59,7 +60,7 @@ class OutputProcessor:
         first_row: int,
         now: float,
     ) -> Delta:
-        is_first, top = not seq.generated, seq.params.logprobs
+        is_first, top, listed = not seq.generated, seq.params.logprobs, seq.params.logprob_token_ids
         texts = self._extend(seq, accepted.tokens)
         taken, draft_rows = accepted.tokens[: len(texts)], accepted.rows[1 : len(texts) + 1]
         self._count(draft, draft_rows, len(taken), now)
@@ -70,7 +71,7 @@ class OutputProcessor:
             index=seq.index,
             token_ids=taken,
             text="".join(texts),
-            logprobs=None if top is None else _logprobs(logits, rows, taken, top),
+            logprobs=None if top is None else _logprobs(logits, rows, taken, top, listed),
             finish_reason=seq.finish_reason,
             result=self._result(now) if seq.finish_reason else None,
             token_texts=texts,
@@ -98,10 +99,13 @@ class OutputProcessor:
         if token in self.group.request.stop_ids:
             seq.finish_reason = "stop"
             text.stop_reason = token if token in seq.params.stop_token_ids else None
-            return ""
+            is_kept = seq.params.include_stop_str_in_output
+            return text.detokenizer.push(token, may_stop=False) if is_kept else ""
         piece = text.detokenizer.push(token, may_stop=seq.generated > seq.params.min_tokens)
         if text.detokenizer.stopped_by is not None:
             seq.finish_reason, text.stop_reason = "stop", text.detokenizer.stopped_by
+        elif _is_repeating(seq):
+            seq.finish_reason, text.stop_reason = "repetition", "repetition_detected"
         return piece
 
     def _count(self, draft: Draft, accepted: list[int], tokens: int, now: float) -> None:
@@ -138,8 +142,26 @@ class OutputProcessor:
         return RequestOutput(list(self.group.request.prompt_ids), None, outputs, metrics)
 
 
+def _is_repeating(seq: Sequence) -> bool:
+    rule, tokens = seq.params.repetition_detection, seq.tokens
+    if not (rule and rule.max_pattern_size) or seq.generated <= seq.params.min_tokens:
+        return False
+    count = rule.min_count
+    longest = min(rule.max_pattern_size, seq.generated // count)
+    return any(
+        tokens[-1] == tokens[-1 - size] and tokens[-size * count :] == tokens[-size:] * count
+        for size in range(max(rule.min_pattern_size, 1), longest + 1)
+    )
+
+
 def _logprobs(
-    logits: Logits, rows: Iterable[int], tokens: Iterable[int], top: int
+    logits: Logits, rows: Iterable[int], tokens: Iterable[int], top: int, listed: Iterable[int] = ()
 ) -> list[TokenLogprobs]:
-    pairs = zip(rows, tokens, strict=False)
-    return [PackedLogprobs(logits.logprobs(row, token, top)) for row, token in pairs]
+    """Any `listed` tokens take the place of the likeliest."""
+
+    def entries(row: int, token: int) -> list[Entry]:
+        if not listed:
+            return logits.logprobs(row, token, top)
+        return [logits.logprobs(row, id, 0)[0] for id in dict.fromkeys([token, *listed])]
+
+    return [PackedLogprobs(entries(row, token)) for row, token in zip(rows, tokens, strict=False)]

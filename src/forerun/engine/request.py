@@ -17,6 +17,7 @@ from forerun.outputs import Delta
 from forerun.sampling.constraint import Budget
 from forerun.sampling.grammar import Grammar, Grammars
 from forerun.sampling.sampler import Biases
+from forerun.sampling.thinking import ThinkingBudget
 from forerun.speculation.index import NgramTable
 from forerun.speculation.prediction import index_prediction
 from forerun.text import StopStrings, Tokenizer
@@ -30,7 +31,7 @@ _LONG_PROMPT = 8192  # tokens. A shorter one is indexed within a millisecond, if
 @dataclass(frozen=True, slots=True)
 class Compiled:
     """What is worked out from a request before it reaches the engine's thread, once for all its
-    choices. All but `prompt` also serves the other prompts that have the same options."""
+    choices. All but `prompt` and `thinking` also serves other prompts with the same options."""
 
     vocab_size: int
     biases: Biases
@@ -38,6 +39,7 @@ class Compiled:
     grammar: Grammar | None
     prediction: NgramTable | None
     prompt: NgramTable
+    thinking: ThinkingBudget | None = None
     budget: Budget = field(default_factory=Budget)  # for the target's matchers
     drafting_budget: Budget = field(default_factory=Budget)
 
@@ -87,6 +89,8 @@ class InputProcessor:
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
         )
+        if not params.skip_special_tokens:
+            visible_special_ids = self.tokenizer.controls.ids
         request = dataclasses.replace(
             common, prompt_ids=ids, params=resolved, visible_special_ids=visible_special_ids
         )
@@ -108,6 +112,11 @@ class InputProcessor:
                 index_prediction(request.prediction_ids) if request.prediction_ids else None,
                 prompt,
             )
+        if (budget := params.thinking_token_budget) is not None:
+            thinking = ThinkingBudget.of(
+                self.tokenizer, self.vocab_size, request.prompt_ids, budget
+            )
+            compiled = dataclasses.replace(compiled, thinking=thinking)
         return dataclasses.replace(request, compiled=compiled)
 
     def _suppressed(self) -> dict[int, float]:
@@ -121,7 +130,7 @@ class InputProcessor:
         return {id: -100.0 for id in ids if 0 <= id < self.vocab_size}
 
     def _without_prompt(self, params: SamplingParams) -> Request:
-        for option in ("stop_token_ids", "logit_bias"):
+        for option in ("stop_token_ids", "logit_bias", "logprob_token_ids"):
             if (largest := max(getattr(params, option) or (), default=0)) >= self.vocab_size:
                 raise OptionError(f"{option}: {self._outside(largest)}", option)
         ends = () if params.ignore_eos else self.end_of_turn_ids
@@ -154,8 +163,8 @@ class InputProcessor:
         # Tokenizing takes far more time and memory than the text itself.
         if len(text) > self.max_len * self.tokenizer.longest_token_chars:
             raise ContextError(
-                f"the prompt has {len(text)} characters, too many for the context of "
-                f"{self.max_len} tokens"
+                f"the prompt is too long: it has {len(text)} characters, too many for the "
+                f"context of {self.max_len} tokens"
             )
         return self.tokenizer.encode(text, add_special_tokens)
 
@@ -164,7 +173,8 @@ class InputProcessor:
             raise PromptError("the prompt is empty")
         if len(ids) > self.max_len:
             raise ContextError(
-                f"the prompt has {len(ids)} tokens, more than the context of {self.max_len}"
+                f"the prompt is too long: it has {len(ids)} tokens, "
+                f"more than the context of {self.max_len}"
             )
         return tuple(self._integers(ids))
 
@@ -183,15 +193,16 @@ class InputProcessor:
         room = self.max_len - prompt_length
         if room == 0 and max_tokens != 0:
             raise ContextError(
-                f"the prompt fills the whole context of {self.max_len} tokens, "
+                f"the prompt is too long: it fills the whole context of {self.max_len} tokens, "
                 "which leaves no room for a reply"
             )
         if max_tokens is None:
             max_tokens = max(1, min_tokens, self.cache_tokens - prompt_length)
         max_tokens = min(max_tokens, room)
         if prompt_length + max_tokens > self.cache_tokens:
-            raise PromptError(
-                f"the prompt's {prompt_length} tokens and a reply of {max_tokens} do not fit the "
-                f"KV cache of {self.cache_tokens}; ask for less or raise kv_cache_tokens"
+            raise ContextError(
+                f"the prompt is too long: its {prompt_length} tokens and a reply of {max_tokens} "
+                f"do not fit the KV cache of {self.cache_tokens}; "
+                "ask for less or raise kv_cache_tokens"
             )
         return max_tokens

@@ -22,7 +22,9 @@ class SequenceGroup:
         self.request = request
         self.compiled = request.compiled
         self.metrics = Metrics()
-        self.sampler = Sampler(params, len(request.prompt_ids), self.compiled.biases)
+        self.sampler = Sampler(
+            params, len(request.prompt_ids), self.compiled.biases, self.compiled.thinking
+        )
         self.prompt_logprobs: list[TokenLogprobs | None] | None = (
             None if params.prompt_logprobs is None or request.prior_output else [None]
         )

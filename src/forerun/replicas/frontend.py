@@ -29,7 +29,7 @@ def open_frontend(
 ) -> Iterator[tuple[Relay, InputProcessor]]:
     checkpoint = open_checkpoint(config.model, config.revision)
     build_model(checkpoint)  # which refuses an unknown family before Ray has to start
-    tokenizer = Tokenizer(checkpoint.files, chat_template)
+    tokenizer = Tokenizer(checkpoint.files, chat_template, config.special_tokens_in_messages)
     with deployed(config, replicas, address, gap_seconds) as deployment:
         reports = _first_reports(deployment)
         with contextlib.closing(Registry(reports, deployment.reports)) as registry:

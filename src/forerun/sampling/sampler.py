@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from forerun.backends.contract import Adjustments, Draw, Filters, Floats
 from forerun.config import SamplingParams
 from forerun.sampling.constraint import Constraint, Lookahead
+from forerun.sampling.thinking import ThinkingBudget, Verdict
 
 _GREEDY_BELOW = 1e-5
 _NO_HISTORY = np.empty(0, np.int32)
@@ -27,8 +28,15 @@ class Sampler:
     """A draw depends on its own path alone, whatever was drawn before."""
 
     constraint: Constraint | Lookahead | None = None
+    _verdict: Verdict | None = None  # once this copy's committed tokens have settled it
 
-    def __init__(self, params: SamplingParams, prompt_length: int, biases: Biases) -> None:
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt_length: int,
+        biases: Biases,
+        thinking: ThinkingBudget | None = None,
+    ) -> None:
         temperature = params.temperature or 0.0
         self.filters = Filters(
             temperature if temperature >= _GREEDY_BELOW else 0.0,
@@ -44,7 +52,7 @@ class Sampler:
             params.presence_penalty,
         )
         self._penalized = self._penalties != (1.0, 0.0, 0.0)
-        self._biases = biases
+        self._biases, self._thinking = biases, thinking
 
     def with_constraint(self, constraint: Constraint | Lookahead | None) -> "Sampler":
         sampler = copy.copy(self)
@@ -55,6 +63,8 @@ class Sampler:
         """The draw of the token that follows `tokens` and then the drafts in `path`."""
         position = len(tokens) + len(path)
         allowed = self.constraint.allowed(tokens, path) if self.constraint else None
+        if (closing := self._closing_token(tokens, path)) is not None:
+            allowed = self._only(closing, allowed)
         must_go_on = position < self._may_stop_from and self._can_go_on(allowed)
         ids, values = self._biases.early if must_go_on else self._biases.usual
         adjustments = None
@@ -64,6 +74,27 @@ class Sampler:
                 ids, values, history, self._prompt_length, *self._penalties, allowed
             )
         return Draw(row, adjustments, self.filters, seed, position)
+
+    def _closing_token(self, tokens: Sequence[int], path: Sequence[int]) -> int | None:
+        """The next of the tag that ends a thought whose budget is spent."""
+        budget, position = self._thinking, len(tokens) + len(path)
+        if not budget or position < budget.end:
+            return None
+        verdict = self._verdict or budget.verdict([*tokens, *path])
+        if verdict and verdict.position <= len(tokens):
+            self._verdict = verdict
+        if not (verdict and verdict.closes):
+            return None
+        done, tag = position - verdict.position, budget.closing_ids
+        is_due = 0 <= done < len(tag) and [*tokens, *path][verdict.position :] == tag[:done]
+        return tag[done] if is_due else None
+
+    def _only(self, token: int, allowed: NDArray[np.uint32] | None) -> NDArray[np.uint32] | None:
+        """The budget gives way to a grammar that has no place for the tag."""
+        assert self._thinking
+        mask = np.zeros(-(-self._thinking.vocab_size // 32), np.uint32)
+        mask[token // 32] = 1 << token % 32
+        return mask if allowed is None or allowed[token // 32] & mask[token // 32] else allowed
 
     def _can_go_on(self, allowed: NDArray[np.uint32] | None) -> bool:
         """`min_tokens` gives way to a grammar that leaves nothing but a stop."""

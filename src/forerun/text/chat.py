@@ -13,10 +13,17 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import ModelError, NoTemplateError, PromptError, one_line
+from forerun.text.roles import fit_roles
+
+ONLY_TEXT = "only text is supported, so leave out any image, audio or file"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-# What ERNIE and LFM2.5 call `reasoning_content`, by the text that shows it in a template.
-_REASONING_NAMES = {"thoughts": "thoughts", "message.thinking": "thinking"}
+# What ERNIE, LFM2.5 and Gemma 4 call `reasoning_content`, by the text that shows it in a template.
+_REASONING_NAMES = {
+    "thoughts": "thoughts",
+    "message.thinking": "thinking",
+    "reasoning": "reasoning",
+}
 
 
 class ChatTemplate:
@@ -29,6 +36,8 @@ class ChatTemplate:
         self._sources = sources
         self._defaults = {"tools": None, "documents": None, **special_tokens}
         self._compiled: dict[str, tuple[str, jinja2.Template]] = {}
+        self._probed: dict[tuple[jinja2.Template, tuple[str, ...]], bool] = {}
+        self.default_kwargs: Mapping[str, Any] = {}  # variables that a request may override
 
     def source(self, with_tools: bool) -> str:
         """The text of the template that `render` would use."""
@@ -44,11 +53,29 @@ class ChatTemplate:
             for sign, name in _REASONING_NAMES.items():
                 if "reasoning_content" in turn and sign in source:
                     turn.setdefault(name, turn["reasoning_content"])
+        turns = fit_roles(turns, functools.partial(self._takes, template))
         try:
-            return template.render({**self._defaults, **variables, "messages": turns})
+            return template.render(
+                {**self._defaults, **self.default_kwargs, **variables, "messages": turns}
+            )
         except Exception as error:  # a template is a program, and can raise anything
             reason = one_line(error)
             raise PromptError(f"the chat template rejected the conversation: {reason}") from error
+
+    def takes(self, *roles: str) -> bool:
+        """Whether the template writes every message of a conversation with these roles."""
+        return self._takes(self._select(with_tools=False)[1], *roles)
+
+    def _takes(self, template: jinja2.Template, *roles: str) -> bool:
+        if (template, roles) not in self._probed:
+            texts = [f"probe {at}." for at in range(len(roles))]
+            turns = [{"role": it, "content": text} for it, text in zip(roles, texts, strict=True)]
+            try:
+                prompt = template.render({**self._defaults, "messages": turns})
+            except Exception:
+                prompt = ""
+            self._probed[template, roles] = all(text in prompt for text in texts)
+        return self._probed[template, roles]
 
     def _select(self, with_tools: bool) -> tuple[str, jinja2.Template]:
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
@@ -83,6 +110,8 @@ def _read_message(message: object, where: str) -> dict[str, Any]:
     # A template may have roles of its own, but it would take a near miss for one of those.
     if (meant := turn["role"].lower().strip(" .:\t\r\n")) in _ROLES and meant != turn["role"]:
         raise PromptError(f"{where} has the role {turn['role']!r}; write {meant!r}")
+    if isinstance(turn.get("reasoning"), str):  # vLLM's and OpenRouter's name for it
+        turn.setdefault("reasoning_content", turn["reasoning"])
     may_be_silent = turn.get("tool_calls") or turn.get("reasoning_content")
     content = turn.get("content", "" if may_be_silent else turn.get("refusal"))
     if isinstance(content, list | tuple):
@@ -98,7 +127,7 @@ def _read_part(part: object, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
-    raise PromptError(f'{where} must be {{"type": "text", "text": "..."}}; only text is supported')
+    raise PromptError(f'{where} must be {{"type": "text", "text": "..."}}; {ONLY_TEXT}')
 
 
 class _GenerationTag(Extension):

@@ -56,9 +56,10 @@ class TextStream:
         prompt_ids: Sequence[int],
         stop: StopStrings | None = None,
         visible_special_ids: Collection[int] = (),
+        keeps_stop: bool = False,
     ) -> None:
         """`visible_special_ids` are special tokens to spell out."""
-        self._markers = visible_special_ids
+        self._markers, self._keeps_stop = visible_special_ids, keeps_stop
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stop = stop
@@ -81,7 +82,7 @@ class TextStream:
 
         if may_stop and (match := self._stop.earliest(text, len(self._held))):
             start, self.stopped_by = match
-            return text[:start]
+            return text[:start] + self.stopped_by * self._keeps_stop
         cut = self._stop.start_of_partial(text)
         self._held = text[cut:]
         return text[:cut]

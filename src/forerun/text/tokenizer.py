@@ -1,7 +1,9 @@
 """A model's tokenizer: its tokenizer.json, and the tokens that its other files add."""
 
+import functools
+import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,10 +11,13 @@ import tokenizers
 
 from forerun.errors import ModelError, PromptError
 from forerun.text.added_tokens import AddedTokens
-from forerun.text.chat import ChatTemplate
+from forerun.text.chat import ChatTemplate, read_messages
+from forerun.text.controls import MARK, ChatText, Controls
+from forerun.text.roles import Turn
 
 # Each thread has a cache. The library's 10,000 words take 4 MB in each, and are no quicker.
 _CACHED_WORDS = 256
+_TRUSTED = ("system", "developer", "assistant")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
@@ -36,10 +41,15 @@ class Files(Protocol):
 
 
 class Tokenizer:
-    def __init__(self, files: Files, chat_template: str | None = None) -> None:
+    def __init__(
+        self, files: Files, chat_template: str | None = None, trusts_messages: bool = False
+    ) -> None:
+        """With `trusts_messages`, users and tools can spell out special tokens."""
         config = files.json("tokenizer_config.json") or {}
         added = AddedTokens(files.name, config, files.json)
-        named = added.named
+        self.named_tokens = named = added.named
+        self.published_class = str(config.get("tokenizer_class") or "PreTrainedTokenizerFast")
+        self._trusts_messages = trusts_messages
         self._backend = _load(files)
         added.add_to(self._backend)
         sources = {"default": chat_template} if chat_template else _template_sources(files, config)
@@ -58,6 +68,10 @@ class Tokenizer:
         # discards, such as spaces that an added token strips, are not counted.
         composed = 1 if self._backend.normalizer is None else 4
         self.longest_token_chars: int = composed * max(map(len, vocabulary), default=1)
+
+    @functools.cached_property
+    def controls(self) -> Controls:
+        return Controls(self._backend)
 
     def definition(self) -> str:
         return str(self._backend.to_str())
@@ -79,7 +93,14 @@ class Tokenizer:
             ) from None
         # Only the batch calls release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        ids = list(encoding.ids)
+        if isinstance(text, ChatText) and not add_special_tokens:
+            return self.controls.unforged(ids, text.marked)
+        return ids
+
+    def encode_literally(self, text: str) -> list[int]:
+        """With no control token, whatever the text spells."""
+        return self.controls.unforged(self.encode(text, False), self.controls.mark(text))
 
     def render_chat(
         self,
@@ -88,7 +109,25 @@ class Tokenizer:
         **template_kwargs: Any,
     ) -> str:
         variables = {**template_kwargs, "add_generation_prompt": add_generation_prompt}
-        return self.template.render(messages, variables)
+        return self.chat_text(
+            read_messages(messages), lambda turns: self.template.render(turns, variables)
+        )
+
+    def chat_text(self, turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
+        """A prompt in which, to `encode`, all that users and tools said is text."""
+        plain = render(turns)
+        if self._trusts_messages:
+            return plain
+        marked = [self._marked(it) if it["role"] not in _TRUSTED else it for it in turns]
+        if marked == turns:
+            return plain
+        text = ChatText(plain)
+        text.marked = render(marked).replace(json.dumps(MARK)[1:-1], MARK)
+        return text
+
+    def _marked(self, turn: Turn) -> Turn:
+        texts = {key: it for key, it in turn.items() if isinstance(it, str) and key != "role"}
+        return turn | {key: self.controls.mark(text) for key, text in texts.items()}
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens. Broken characters become U+FFFD."""
@@ -111,9 +150,13 @@ class Tokenizer:
             return b""
         return self.piece(token_id) or (self._backend.id_to_token(token_id) or "").encode()
 
+    def token_id(self, text: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(text)
+        return token_id
+
     def special_id(self, text: str) -> int | None:
         """The id of the special token that is spelled so."""
-        token_id: int | None = self._backend.token_to_id(text)
+        token_id = self.token_id(text)
         return None if token_id is None or self.piece(token_id) else token_id
 
     def opening_piece(self, token_id: int) -> bytes:

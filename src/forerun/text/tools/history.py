@@ -5,9 +5,8 @@ from typing import Any
 
 from forerun.errors import PromptError
 from forerun.text.chat import read_messages
+from forerun.text.roles import Turn
 from forerun.text.tools.json_reader import parse_json
-
-Turn = dict[str, Any]
 
 
 def read_history(messages: object) -> list[Turn]:
@@ -83,7 +82,7 @@ def calls_as_text(turns: list[Turn], write: Callable[[list[Turn]], str]) -> list
 def _read_call(call: object, where: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name), **function}, **rest}:
-            arguments = _read_arguments(function.get("arguments"), where)
+            arguments = past_arguments(function.get("arguments"), where)
             return {
                 "id": str(rest.get("id") or ""),
                 "type": "function",
@@ -92,7 +91,7 @@ def _read_call(call: object, where: str) -> dict[str, Any]:
     raise PromptError(f"{where} needs a function with a name")
 
 
-def _read_arguments(arguments: object, where: str) -> dict[str, Any]:
+def past_arguments(arguments: object, where: str) -> dict[str, Any]:
     if isinstance(arguments, dict):
         return arguments
     if not isinstance(arguments, str | None):

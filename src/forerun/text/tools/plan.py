@@ -1,26 +1,30 @@
 """Turns a chat request into a prompt, a constraint and a parser for the reply."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from forerun.config import StructuredOutputsParams
-from forerun.errors import OptionError
+from forerun.errors import OptionError, PromptError
+from forerun.text.roles import Turn
 from forerun.text.tokenizer import Tokenizer
-from forerun.text.tools.formats import Format, recognise
+from forerun.text.tools.formats import Format, Framed, recognise
+from forerun.text.tools.formats.generic import Generic
 from forerun.text.tools.grammar import Layout, Thinking, reply_constraint
 from forerun.text.tools.history import read_history
 from forerun.text.tools.parser import ReplyParser
 from forerun.text.tools.tool import Tool, check_tools
 
 ToolChoice = Literal["auto", "none", "required"] | Tool
-Effort = Literal["none", "low", "medium", "high"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Variables that the request's own fields set, and options of transformers that no template sees.
 _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "custom_tools", "add_generation_prompt"}
     | {"chat_template", "continue_final_message", "tokenize"}
 )
+_END = "FORERUN_END_OF_MESSAGE"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ def plan_chat(
     template_kwargs: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
     effort: Effort | None = None,
+    continue_final_message: bool = False,
 ) -> ChatPlan:
     """Plans the reply to `messages`, which are in the shape of OpenAI's chat API."""
     check_tools(tools)
@@ -59,23 +64,42 @@ def plan_chat(
     turns = read_history(messages)
     source = tokenizer.template.source(with_tools=bool(offered))
     call_format = recognise(source, tokenizer.architecture)
-    variables = dict(call_format.variables(_effort_variables(effort, source) | variables))
 
-    def render(generation_prompt: bool) -> str:
+    def render(turns: list[Turn], level: Effort | None, generation_prompt: bool) -> str:
+        given = {
+            **tokenizer.template.default_kwargs,
+            **_effort_variables(effort, level),
+            **variables,
+        }
+        own = {**call_format.variables(given), "add_generation_prompt": generation_prompt}
         return call_format.prompt(
-            lambda turns, declared: tokenizer.template.render(
-                turns, variables | {"tools": declared, "add_generation_prompt": generation_prompt}
-            ),
+            lambda turns, declared: tokenizer.template.render(turns, own | {"tools": declared}),
             turns,
             offered,
             callable_tools if must_call else (),
         )
 
-    prompt = render(add_generation_prompt)
-    thinking = _thinking(call_format, source, prompt, lambda: render(False))
-    is_free = output is None and not must_call
-    if thinking is Thinking.NONE and is_free and call_format.reopens_thought:
-        thinking = Thinking.POSSIBLE
+    def text(level: Effort | None) -> str:
+        def whole(turns: list[Turn]) -> str:
+            if continue_final_message:
+                return _left_open(turns, lambda turns: render(turns, level, False))
+            return render(turns, level, add_generation_prompt)
+
+        return tokenizer.chat_text(turns, whole)
+
+    level, prompt = _at_nearest_level(effort if "reasoning_effort" in source else None, text)
+    if continue_final_message:
+        if must_call:
+            raise OptionError("a reply that is already begun cannot be made a call", "tool_choice")
+        if isinstance(call_format, Framed):  # the prompt ends within the answer's frame
+            call_format, callable_tools = Generic(), ()
+        opened, closed = map(turns[-1]["content"].rfind, call_format.thought_tags)
+        thinking = Thinking.BEGUN if opened > closed else Thinking.NONE
+    else:
+        thinking = _thinking(call_format, source, prompt, lambda: render(turns, level, False))
+        is_free = output is None and not must_call
+        if thinking is Thinking.NONE and is_free and call_format.reopens_thought:
+            thinking = Thinking.POSSIBLE
     layout = Layout(
         call_format,
         thinking,
@@ -100,15 +124,39 @@ def _choose(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
     return () if choice == "none" else tools
 
 
-def _effort_variables(effort: Effort | None, source: str) -> dict[str, Any]:
-    if effort in (None, "medium"):  # OpenAI's default stands for the template's
-        return {}
-    if effort == "none":
-        return {"enable_thinking": False}
-    if "reasoning_effort" not in source:
-        message = "this model's chat template has no levels of effort; use 'none' or 'medium'"
-        raise OptionError(message, "reasoning_effort")
-    return {"reasoning_effort": effort}
+def _effort_variables(effort: Effort | None, level: Effort | None) -> dict[str, Any]:
+    """OpenAI's default, medium, leaves it to the template whether to think."""
+    switch = {} if effort in (None, "medium") else {"enable_thinking": effort != "none"}
+    return switch | ({"reasoning_effort": level} if level else {})
+
+
+def _at_nearest_level(
+    effort: Effort | None, text: Callable[[Effort | None], str]
+) -> tuple[Effort | None, str]:
+    """Some templates raise at a level of effort that they lack."""
+    try:
+        return effort, text(effort)
+    except PromptError:
+        if effort is None:
+            raise
+    levels, fallback = get_args(Effort), text(None)
+    for level in sorted(levels[1:], key=lambda it: abs(levels.index(it) - levels.index(effort))):
+        with contextlib.suppress(PromptError):
+            return level, text(level)
+    return None, fallback
+
+
+def _left_open(turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
+    """The prompt up to the end of the last message's text, trimmed if the template trims it."""
+    *earlier, last = turns
+    if "tool_calls" in last:
+        raise PromptError("a message that has tool_calls cannot be continued")
+    prompt, found, rest = render(
+        [*earlier, last | {"content": f"{last['content']}{_END} "}]
+    ).rpartition(_END)
+    if not found:
+        raise PromptError("the chat template leaves out the message that is to be continued")
+    return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 def _thinking(

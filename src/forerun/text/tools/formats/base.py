@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.text.lark import json_rule
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading
-from forerun.text.tools.history import Turn
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote
 from forerun.text.tools.tool import Tool
@@ -44,6 +44,13 @@ class Format(ABC):
     ) -> str:
         declared = [{"type": "function", "function": tool.declaration()} for tool in tools]
         return render(self.adapt(turns), declared or None)
+
+    @property
+    def thought_bounds(self) -> tuple[str, ...]:
+        """What opens a thought, what closes it, and whatever else ends it."""
+        opening, closing = self.thought_tags
+        calls = [self.opener] if self.call_ends_thought else []
+        return opening + self.thought_label, closing, *calls
 
     def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """What the template gets for the variables of a request."""

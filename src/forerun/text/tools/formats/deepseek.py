@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 
 from forerun.text.lark import json_rule
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, Format, Render
-from forerun.text.tools.history import Turn, calls_as_text
+from forerun.text.tools.history import calls_as_text
 from forerun.text.tools.json_reader import drop_closer, read_arguments
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote

@@ -3,11 +3,12 @@
 import json
 import re
 
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading, Sink
 from forerun.text.tools.formats.base import Callables, Format
 from forerun.text.tools.formats.gemma_values import BARE_KEY, QUOTE, Values
 from forerun.text.tools.formats.pairs import escaping
-from forerun.text.tools.history import Turn, text_as_reasoning
+from forerun.text.tools.history import text_as_reasoning
 from forerun.text.tools.json_reader import copy_value, drop_closer
 from forerun.text.tools.literals import literal_as_json
 from forerun.text.tools.reply import Reply

@@ -6,9 +6,9 @@ import json
 from collections.abc import Sequence
 
 from forerun.errors import PromptError
+from forerun.text.roles import Turn
 from forerun.text.tools.formats.base import Render
 from forerun.text.tools.formats.hermes import CLOSER, Hermes
-from forerun.text.tools.history import Turn
 from forerun.text.tools.tool import Tool
 
 # The wording and the example for each tool are what made SmolLM2-360M-Instruct call most often.

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forerun.text.lark import json_rule
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading, Sink
 from forerun.text.tools.formats.base import Callables, Framed, Render
-from forerun.text.tools.history import Turn, one_call_each, text_as_reasoning
+from forerun.text.tools.history import one_call_each, text_as_reasoning
 from forerun.text.tools.json_reader import read_arguments
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, containing, one_of, quote
@@ -23,6 +24,7 @@ _TO, _NAMESPACE = " to=", "functions."
 _RECIPIENT = re.compile(rf"\bto=({NAME_CHARACTER}+)")
 _CHANNEL_NAME = re.compile(re.escape(_CHANNEL) + r"\s*(analysis|commentary|final)")
 _PARAGRAPH = "\n\n"
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class Harmony(Framed):
@@ -35,9 +37,15 @@ class Harmony(Framed):
         return super().prompt(render, turns, list(map(_with_text_defaults, tools)), must_call)
 
     def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The model always thinks, so the least effort is the nearest to none."""
+        """The model always thinks, and knows three levels of effort."""
         is_off = given.get("enable_thinking") is False
-        return {"reasoning_effort": "low", **given} if is_off else given
+        effort = given.get("reasoning_effort", "none" if is_off else None)
+        level = _NEAREST_EFFORT.get(str(effort))
+        return {**given, "reasoning_effort": level} if level else given
+
+    @property
+    def thought_bounds(self) -> tuple[str, ...]:
+        return f"{_CHANNEL}analysis{_MESSAGE}", _END, _START, _CHANNEL
 
     def adapt(self, turns: list[Turn]) -> list[Turn]:
         """The template writes only the first instructions, and one call of a message."""

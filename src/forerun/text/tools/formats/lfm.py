@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from forerun.text.lark import json_rule
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, repeated
 from forerun.text.tools.formats.lfm_strings import CLOSER, argument_ending, item_ending, read_string
 from forerun.text.tools.formats.pairs import Pairs
-from forerun.text.tools.history import Turn
 from forerun.text.tools.json_reader import drop_closer
 from forerun.text.tools.literals import CONSTANTS, literal_as_json, literal_rule
 from forerun.text.tools.reply import Reply

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from forerun.text.lark import json_rule
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, Format, call_object_rule, repeated
-from forerun.text.tools.history import Turn, one_call_each
+from forerun.text.tools.history import one_call_each
 from forerun.text.tools.json_reader import read_call
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import SPACES, Rules, one_of, quote

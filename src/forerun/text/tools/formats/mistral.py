@@ -3,9 +3,9 @@
 import re
 
 from forerun.text.lark import json_rule
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, Format, call_object_rule, repeated
-from forerun.text.tools.history import Turn
 from forerun.text.tools.json_reader import read_arguments, read_call_list
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, one_of, quote

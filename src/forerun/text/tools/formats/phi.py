@@ -3,9 +3,10 @@
 import json
 from collections.abc import Sequence
 
+from forerun.text.roles import Turn
 from forerun.text.tools.cursor import Cursor, Reading
 from forerun.text.tools.formats.base import Callables, Format, Render, call_object_rule, repeated
-from forerun.text.tools.history import Turn, calls_as_text
+from forerun.text.tools.history import calls_as_text
 from forerun.text.tools.json_reader import drop_closer, read_call_list
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules

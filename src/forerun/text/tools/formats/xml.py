@@ -3,21 +3,18 @@
 `<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`
 """
 
-import itertools
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from typing import Any
 
-from forerun.errors import PromptError
 from forerun.text.tools.cursor import Cursor, Reading, Sink
-from forerun.text.tools.formats.base import Callables, Render
+from forerun.text.tools.formats.base import Callables
 from forerun.text.tools.formats.pairs import Pairs, escaping
 from forerun.text.tools.formats.xml_values import VALUE_END, Value, lines_after_value
-from forerun.text.tools.history import Turn
 from forerun.text.tools.json_reader import drop_closer
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules, containing, one_of, quote
-from forerun.text.tools.tool import NAME_CHARACTER, Tool
+from forerun.text.tools.tool import NAME_CHARACTER
 
 _FUNCTION, _FUNCTION_END = "<function=", "</function>"
 _PARAMETER = "<parameter="
@@ -37,19 +34,6 @@ class Xml(Pairs):
 
     def __init__(self, after_thought: str) -> None:
         self.after_thought = after_thought
-
-    def prompt(
-        self, render: Render, turns: list[Turn], tools: Sequence[Tool], must_call: Sequence[Tool]
-    ) -> str:
-        """Qwen3.5 refuses a second system message, and agents begin with several."""
-        leading = list(itertools.takewhile(lambda it: it["role"] in ("system", "developer"), turns))
-        try:
-            return super().prompt(render, turns, tools, must_call)
-        except PromptError:
-            if len(leading) < 2:
-                raise
-        joined = {"role": "system", "content": "\n\n".join(turn["content"] for turn in leading)}
-        return super().prompt(render, [joined, *turns[len(leading) :]], tools, must_call)
 
     def read_block(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         if (yield from cursor.accept_after_space(_FUNCTION)):
