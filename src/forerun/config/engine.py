@@ -52,5 +52,5 @@ class EngineConfig:
         one_of("float16", "float32", auto="float16"), default="float16"
     )
     enable_prefix_caching: bool = option(boolean, default=True)
-    special_tokens_in_messages: bool = option(boolean, default=False)
     revision: str | None = option(text(255), default=None)
+    special_tokens_in_messages: bool = option(boolean, default=False)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import numbers
-import secrets
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +69,8 @@ class InputProcessor:
     cache_tokens: int
     grammars: Grammars
     ngram_sizes: Sequence[int] = ()  # that the drafters look up
+    # For requests with no seed. A seeded generator makes a whole run repeatable.
+    seeds: random.Random = field(default_factory=random.SystemRandom, compare=False)
 
     def prepare(
         self,
@@ -85,7 +87,7 @@ class InputProcessor:
         common = same_params_as or self._without_prompt(params)
         resolved = copy.copy(common.params)  # `replace` would check every stop string again
         vars(resolved).update(
-            seed=secrets.randbits(64) if params.seed in _RANDOM_SEEDS else params.seed,
+            seed=self.seeds.getrandbits(64) if params.seed in _RANDOM_SEEDS else params.seed,
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
         )
