@@ -58,6 +58,8 @@ def test_every_option_is_drawn(zoo):
         "revision",
         "device",
         "special_tokens_in_messages",
+        "prefix_cache_dir",
+        "prefix_cache_gb",
     }
     assert names(SpeculativeConfig) - speculative == {"verify_strategy"}  # which has one value
     by_kind = {"ignore_eos", "structured_outputs", "stop", "prediction"}  # in `draw_case`

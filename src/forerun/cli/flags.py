@@ -85,6 +85,8 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "kv_cache_tokens": Flag(int, "N", "The most tokens that the KV cache holds."),
         "kv_cache_dtype": Flag(str, "auto|float16|float32", "The KV cache's format."),
         "enable_prefix_caching": Flag(bool, None, "Reuse the work on prompts that start alike."),
+        "prefix_cache_dir": Flag(str, "FOLDER", "Keep that work here, to survive a restart."),
+        "prefix_cache_gb": Flag(float, "X", "The most gigabytes that this folder holds."),
         "special_tokens_in_messages": Flag(
             bool, None, "Read special tokens in users' and tools' text, which lets it forge a turn."
         ),

@@ -1,5 +1,6 @@
 """The options of an engine, fixed when its model loads."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -7,6 +8,7 @@ from forerun.config.checks import (
     boolean,
     integer,
     model_name,
+    number,
     one_of,
     option,
     options,
@@ -32,6 +34,13 @@ def _speculative_config(name: str, value: Any) -> SpeculativeConfig:
         raise OptionError(f"{name}: {error}", error.option) from None
 
 
+def _folder(name: str, value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise refusal(name, "the path of a folder", value)
+    return path
+
+
 @options()
 class EngineConfig:
     """Which model to load, in which format, and how much work to run at once."""
@@ -54,3 +63,11 @@ class EngineConfig:
     enable_prefix_caching: bool = option(boolean, default=True)
     revision: str | None = option(text(255), default=None)
     special_tokens_in_messages: bool = option(boolean, default=False)
+    prefix_cache_dir: str | None = option(_folder, default=None)
+    prefix_cache_gb: float = option(number(1e-6, 1e6), default=10.0)
+
+    def __post_init__(self) -> None:
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            raise OptionError(
+                "prefix_cache_dir needs prefix caching, which is off", "prefix_cache_dir"
+            )

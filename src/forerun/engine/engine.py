@@ -110,6 +110,9 @@ class Engine:
         self.scheduler.record(step.num_tokens, self.speculator.clock() - step.start)
         return events + self._fail(step.request_errors)
 
+    def close(self) -> None:
+        """Ends the engine's work outside its steps. It may be called again, but not in a step."""
+
     def audit(self) -> None:
         self.runner.kv.audit([seq.table for seq in self.scheduler.running])
 
