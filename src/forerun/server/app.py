@@ -18,7 +18,7 @@ from starlette.requests import ClientDisconnect
 from forerun.config.checks import brief
 from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
-from forerun.server import body, tokens
+from forerun.server import body, page, tokens
 from forerun.server.builder import ResponseBuilder
 from forerun.server.endpoints import ENDPOINTS, Endpoint
 from forerun.server.errors import ApiError, json_response, translate
@@ -32,6 +32,7 @@ from forerun.server.wire import Json
 
 A = TypeVar("A", bound=Addressed)
 
+_ANY_MODEL = (None, "", "null", "default")  # the last two as in FastDeploy's examples
 _MAX_COMPILING = 8
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 
@@ -42,7 +43,9 @@ def create_app(
     model: str,
     api_key: str | None = None,
     allowed_origins: Sequence[str] = (),
+    aliases: Sequence[str] = (),
 ) -> FastAPI:
+    """A request may name `model` or one of its `aliases`. Replies name the first."""
     processor.grammars.prepare()  # or the first grammar would pause every stream
     # The two documentation pages would load their scripts from a CDN.
     app = FastAPI(
@@ -52,11 +55,12 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
     )
-    routes = _Routes(app, dispatcher, processor, model)
+    routes = _Routes(app, dispatcher, processor, [model, *aliases])
     for path, endpoint in ENDPOINTS.items():
         routes.generating(path, endpoint)
     routes.computing("/tokenize", tokens.TokenizeRequest, tokens.tokenize)
     routes.computing("/detokenize", tokens.DetokenizeRequest, tokens.detokenize)
+    app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)(page.response)
     app.get("/v1/models")(routes.list_models)
     app.get("/v1/models/{model:path}")(routes.retrieve_model)
     app.get("/health")(routes.health)
@@ -85,25 +89,25 @@ class _Routes:
     """Bodies are read here and not by FastAPI, which would parse them on the event loop."""
 
     def __init__(
-        self, app: FastAPI, dispatcher: Dispatcher, processor: InputProcessor, model: str
+        self, app: FastAPI, dispatcher: Dispatcher, processor: InputProcessor, names: Sequence[str]
     ) -> None:
         self.metrics = Metrics(dispatcher)
         self._app = app
         self._dispatcher = dispatcher
         self._processor = processor
-        self._model = model
+        self._model = names[0]
         self._validator = Validator()
         # Threads of their own, since grammars can wait for seconds. One whose client has left
         # drops out of their queue.
         self._compilers = ThreadPoolExecutor(_MAX_COMPILING, "forerun-compile")
         self._bodies: list[type[Addressed]] = []
-        self._card = {
-            "id": model,
+        card = {
             "object": "model",
             "created": int(time.time()),
             "owned_by": "forerun",
             "max_model_len": processor.max_len,
         }
+        self._cards = {name: {"id": name} | card for name in names}
 
     def generating(self, path: str, endpoint: Endpoint) -> None:
         def begin(data: bytes) -> ResponseBuilder | Callable[[], ResponseBuilder]:
@@ -137,11 +141,11 @@ class _Routes:
         self._post(path, schema, compute)
 
     async def list_models(self) -> Response:
-        return json_response({"object": "list", "data": [self._card]})
+        return json_response({"object": "list", "data": list(self._cards.values())})
 
     async def retrieve_model(self, model: str) -> Response:
         self._check_model(model)
-        return json_response(self._card)
+        return json_response(self._cards.get(model) or self._cards[self._model])
 
     async def health(self) -> Response:
         self._check_alive()
@@ -169,7 +173,7 @@ class _Routes:
         return fields
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._model):
+        if name not in _ANY_MODEL and name not in self._cards:
             message = f"the model {brief(name)} does not exist; this server has {self._model!r}"
             raise ApiError(message, "model", status=404, code="model_not_found")
 

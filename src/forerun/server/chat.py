@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from forerun.engine.request import InputProcessor, Request
@@ -36,6 +37,8 @@ class ChatBuilder(ChoicesBuilder):
         self._readers = [TurnReader(plan) for _ in range(request.params.n)]
         self._callers: set[int] = set()  # the choices that have called a tool
         self._prompt_ids = {"prompt_token_ids": request.prompt_ids} if self._shows_ids else {}
+        self._shows_drafters = bool(body.return_token_drafters)
+        self._shows_tokens = self._shows_ids or self._shows_drafters
         self._has_begun = False
 
     def push(self, delta: Delta) -> Iterator[str]:
@@ -43,9 +46,10 @@ class ChatBuilder(ChoicesBuilder):
             self._has_begun = True
             for index in range(len(self._readers)):
                 yield from self._role_chunk(index)
-        choice = self._choice(delta)
-        if choice["delta"] or delta.finish_reason or delta.logprobs or self._shows_ids:
-            yield from self._chunk(choice)
+        for part in _by_token(delta) if self._shows_drafters else [delta]:
+            choice = self._choice(part)
+            if choice["delta"] or part.finish_reason or part.logprobs or self._shows_tokens:
+                yield from self._chunk(choice)
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
         choices = list(map(self._choice, deltas))
@@ -83,10 +87,27 @@ class ChatBuilder(ChoicesBuilder):
             choice["logprobs"] = {"content": scored, "refusal": None}
         if self._shows_ids:
             choice["token_ids"] = delta.token_ids
+        if self._shows_drafters:
+            choice["token_drafters"] = delta.token_drafters
         return choice
 
     def _reasoning_tokens(self) -> int:
         return sum(reader.reasoning_tokens for reader in self._readers)
+
+
+def _by_token(delta: Delta) -> Iterator[Delta]:
+    """A delta for each token, so that a client can tell whose text is whose."""
+    count = max(1, len(delta.token_ids))
+    for at in range(count):
+        own = slice(at, at + 1)
+        yield dataclasses.replace(
+            delta,
+            token_ids=delta.token_ids[own],
+            token_texts=delta.token_texts[own],
+            token_drafters=delta.token_drafters[own],
+            logprobs=delta.logprobs and delta.logprobs[own],
+            finish_reason=delta.finish_reason if at + 1 == count else None,
+        )
 
 
 def _add(said: Json, news: Event) -> None:

@@ -100,6 +100,7 @@ class ChatRequest(ChoiceOptions, ConversationOptions):
     tools: ChatTools | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None
     reasoning_effort: Effort | None = None
+    return_token_drafters: bool | None = None
 
     def length_limit(self) -> int | None:
         newer = self.max_completion_tokens

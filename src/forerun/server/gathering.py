@@ -27,16 +27,19 @@ class Gathered:
         if key not in self._choices:
             logprobs: list[TokenLogprobs] | None = None if delta.logprobs is None else []
             self._choices[key] = dataclasses.replace(
-                delta, token_ids=[], token_texts=[], logprobs=logprobs
+                delta, token_ids=[], token_texts=[], token_drafters=[], logprobs=logprobs
             )
         so_far = self._choices[key]
         so_far.token_ids.extend(delta.token_ids)
         so_far.token_texts.extend(delta.token_texts)
+        so_far.token_drafters.extend(delta.token_drafters)
         if so_far.logprobs is not None:
             so_far.logprobs.extend(delta.logprobs or ())
         if reason := delta.finish_reason:
             text = "".join(so_far.token_texts)
-            self._choices[key] = dataclasses.replace(so_far, text=text, finish_reason=reason)
+            self._choices[key] = dataclasses.replace(
+                so_far, text=text, finish_reason=reason, result=delta.result
+            )
 
     def choices(self) -> list[Delta]:
         return [self._choices[key] for key in sorted(self._choices)]

@@ -13,6 +13,7 @@ from forerun.server.metrics import Metrics
 
 CLIENT_LEFT = 499  # nginx's status for it
 
+_OPEN = ("/", "/health")  # the page is what asks for the key
 _PROBES = ("/health", "/metrics")
 _NOTES = "forerun.notes"
 
@@ -30,7 +31,7 @@ class RequireKey:
         self._digest = _digest(key.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health" or self._has_key(scope):
+        if scope["path"] in _OPEN or self._has_key(scope):
             return await self._app(scope, receive, send)
         refusal = ApiError(
             "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
