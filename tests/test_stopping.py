@@ -1,9 +1,12 @@
 """A reply ends where plain decoding would end it, even inside a run of kept drafts."""
 
+import dataclasses
+
 import pytest
 
 from forerun import LLM, PromptError, SamplingParams
-from harness import assert_idle, chain, engine_of, essence, plain_llm, prompt, script
+from forerun.errors import ContextError, OptionError
+from harness import VOCABULARY, assert_idle, chain, engine_of, essence, plain_llm, prompt, script
 
 RUN = 5
 
@@ -128,3 +131,75 @@ def test_joined_deltas_are_the_reply_when_characters_split(tiny, plain, max_toke
         "".join(delta.text for delta in deltas) == output.text == tokenizer.decode(output.token_ids)
     )
     assert [id for delta in deltas for id in delta.token_ids] == output.token_ids
+
+
+@pytest.mark.parametrize("place", range(RUN + 2))
+def test_a_stop_can_be_kept(stopped, whole, place):
+    full, kept = whole[0].outputs[0], {"include_stop_str_in_output": True}
+    assert stopped(stop=full.text[place : place + 3], **kept).text == full.text[: place + 3]
+    assert stopped(stop_token_ids=[full.token_ids[place]], **kept).text == full.text[: place + 1]
+
+
+def test_a_kept_stop_ends_within_its_token(plain):
+    [word] = plain._driver.processor.tokenizer.encode(" the")
+    params = SamplingParams(logit_bias={word: 100}, stop="e t", include_stop_str_in_output=True)
+    assert plain.generate(prompt(3), params)[0].outputs[0].text == " the t"
+
+
+def test_special_tokens_can_be_shown(plain):
+    def output(token, markers=frozenset(), **options):
+        driver, params = plain._driver, SamplingParams(logit_bias={token: 100}, **options)
+        request = driver.processor.prepare(prompt(3), params, markers)
+        return "".join(delta.text for delta in driver.run([request]))
+
+    assert output(1, max_tokens=2) == ""
+    assert output(1, max_tokens=2, skip_special_tokens=False) == "<|im_start|>" * 2
+    assert output(1, max_tokens=2, skip_special_tokens=False, stop="start") == "<|im_"
+    assert output(2, skip_special_tokens=False) == ""
+    assert output(2, skip_special_tokens=False, include_stop_str_in_output=True) == "<|im_end|>"
+    assert output(2, frozenset({2}), include_stop_str_in_output=True) == ""
+
+
+@pytest.mark.parametrize(
+    ("reply", "rule", "least", "kept"),
+    [
+        ("XABABABABY", (1, 2, 3), 0, "XABABAB"),
+        ("XABABABABY", (1, 2, 3), 7, "XABABABA"),
+        ("XABABABABY", (1, 1, 2), 0, None),
+        ("XABABABABY", (3, 3, 2), 0, None),
+        ("XABABABABY", (3, 4, 2), 0, "XABABABAB"),
+        ("XAAB", (0, 0, 0), 0, None),
+        ("QQY", (0, 2, 3), 0, None),  # the prompt's tokens do not count
+        ("QQQY", (0, 2, 3), 0, "QQQ"),
+    ],
+)
+def test_a_loop_ends_the_reply(tiny, plain, reply, rule, least, kept):
+    options = {"structured_outputs": {"choice": [reply]}, "min_tokens": least, "logprobs": 0}
+    names = ("min_pattern_size", "max_pattern_size", "min_count")
+    params = SamplingParams(repetition_detection=dict(zip(names, rule, strict=True)), **options)
+    unchecked = plain.generate("QQQQ", SamplingParams(**options))
+    results = script(LLM(tiny), unchecked, chain(RUN)).generate("QQQQ", params)
+    assert essence(results) == essence(plain.generate("QQQQ", params))
+    [output] = results[0].outputs
+    expected = (kept, "repetition", "repetition_detected") if kept else (reply, "stop", None)
+    assert (output.text, output.finish_reason, output.stop_reason) == expected
+
+
+def test_listed_tokens_take_the_place_of_the_likeliest(stopped):
+    everything = stopped(logprobs=VOCABULARY)
+    listed = [7, everything.token_ids[3], 300, 7]
+    for logprobs in None, 2:
+        output = stopped(logprobs=logprobs, logprob_token_ids=listed)
+        assert output.logprobs == [
+            {id: scores[id] for id in (token, *listed)}
+            for token, scores in zip(everything.token_ids, everything.logprobs, strict=True)
+        ]
+    with pytest.raises(OptionError, match="logprob_token_ids: token id 320 is outside"):
+        stopped(logprob_token_ids=[VOCABULARY])
+
+
+@pytest.mark.parametrize("given", [prompt(60), prompt(128), prompt(129), "a" * 10**5], ids=range(4))
+def test_every_overflow_says_what_clients_look_for(tiny, given):
+    processor = LLM(tiny, max_model_len=128)._driver.processor
+    with pytest.raises(ContextError, match="prompt is too long"):
+        dataclasses.replace(processor, cache_tokens=64).prepare(given, SamplingParams(max_tokens=9))

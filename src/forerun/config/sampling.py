@@ -160,7 +160,7 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.logprob_token_ids and self.logprobs is None:
-            raise OptionError("logprob_token_ids needs logprobs too", "logprob_token_ids")
+            object.__setattr__(self, "logprobs", len(self.logprob_token_ids))  # as in vLLM
         if len(self.logprob_token_ids) * self.n > MAX_LISTED_LOGPROBS:
             message = f"logprob_token_ids times n must be at most {MAX_LISTED_LOGPROBS}"
             raise OptionError(message, "logprob_token_ids")

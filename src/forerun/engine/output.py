@@ -24,7 +24,7 @@ class OutputProcessor:
     def __init__(
         self, group: SequenceGroup, tokenizer: Tokenizer, prompt_index: int, now: float
     ) -> None:
-        self.group, request = group, group.request
+        self.group, self._tokenizer, request = group, tokenizer, group.request
         self._prompt_index, self._arrival, self._was_scheduled = prompt_index, now, False
         # All that a reply's text needs of the prompt, which may begin with many special tokens.
         opening = next(([id] for id in request.prompt_ids if tokenizer.piece(id)), [])
@@ -99,7 +99,9 @@ class OutputProcessor:
         if token in self.group.request.stop_ids:
             seq.finish_reason = "stop"
             text.stop_reason = token if token in seq.params.stop_token_ids else None
-            is_kept = seq.params.include_stop_str_in_output
+            # A special one may be visible only for a parser's sake, which would take it for text.
+            is_text = self._tokenizer.piece(token) or not seq.params.skip_special_tokens
+            is_kept = seq.params.include_stop_str_in_output and is_text
             return text.detokenizer.push(token, may_stop=False) if is_kept else ""
         piece = text.detokenizer.push(token, may_stop=seq.generated > seq.params.min_tokens)
         if text.detokenizer.stopped_by is not None:
