@@ -91,6 +91,7 @@ FLAGS: dict[type, dict[str, Flag]] = {
             bool, None, "Read special tokens in users' and tools' text, which lets it forge a turn."
         ),
         "revision": Flag(str, "REF", "A branch, tag or commit of the model."),
+        "hf_overrides": Flag(str, "JSON", "Changes to the model's config.json."),
     },
 }
 

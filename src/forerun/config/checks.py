@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import json
 import numbers
 import os
 import reprlib
@@ -116,6 +117,26 @@ def items(option: str, value: Any, what: str, limit: int) -> list[Any]:
     if len(entries) > limit:
         raise refusal(option, allowed, value)
     return entries
+
+
+def json_object(option: str, value: Any) -> dict[str, Any] | None:
+    """A copy, or None for an empty one."""
+    try:
+        if isinstance(value, Mapping):
+            return dict(json.loads(json.dumps(dict(value), allow_nan=False))) or None
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise refusal(option, "a mapping that JSON could hold", value)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes`, in which a mapping changes a mapping and does not replace it."""
+    result = dict(base)
+    for key, new in changes.items():
+        old = result.get(key)
+        are_mappings = isinstance(old, Mapping) and isinstance(new, Mapping)
+        result[key] = merged(result[key], new) if are_mappings else new
+    return result
 
 
 def model_name(name: str, value: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from forerun.config.checks import (
     boolean,
     integer,
+    json_object,
     model_name,
     number,
     one_of,
@@ -62,6 +63,7 @@ class EngineConfig:
     )
     enable_prefix_caching: bool = option(boolean, default=True)
     revision: str | None = option(text(255), default=None)
+    hf_overrides: Mapping[str, Any] | None = option(json_object, default=None, hash=False)
     special_tokens_in_messages: bool = option(boolean, default=False)
     prefix_cache_dir: str | None = option(_folder, default=None)
     prefix_cache_gb: float = option(number(1e-6, 1e6), default=10.0)

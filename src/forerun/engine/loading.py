@@ -1,13 +1,20 @@
 """Puts an engine together from its options."""
 
+import weakref
+
 from forerun.backends import open_backend
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
 from forerun.engine.request import InputProcessor
 from forerun.engine.scheduler import Scheduler
+from forerun.errors import DeviceError
+from forerun.models.disk.cache import DiskCache
+from forerun.models.disk.folder import Folder
+from forerun.models.disk.key import key_of
 from forerun.models.heads.assistant import is_assistant
 from forerun.models.heads.head import Head
 from forerun.models.loader import build_model, open_checkpoint
+from forerun.models.overrides import overridden
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
 from forerun.sampling.grammar import Grammars
@@ -23,7 +30,12 @@ def load_engine(
 ) -> tuple[Engine, InputProcessor]:
     """Whatever can be refused cheaply is refused before the weights are read."""
     backend = open_backend(config.device, config.threads)
+    folder = None
+    if config.prefix_cache_dir:
+        _require_persistence(hasattr(backend, "arithmetic"), config)
+        folder = Folder(config.prefix_cache_dir, int(config.prefix_cache_gb * 1e9))
     checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint.config = overridden(checkpoint.config, config.hf_overrides or {})
     checkpoint.require(
         not is_assistant(checkpoint), "this is an assistant; give it as the drafter of its model"
     )
@@ -46,4 +58,22 @@ def load_engine(
         Grammars(tokenizer, model.vocab_size, end_of_turn_ids),
         sorted({size for drafter in speculator.drafters for size in drafter.ngram_sizes}),
     )
-    return Engine(runner, tokenizer, scheduler, speculator), processor
+    disk = _open_disk(runner, folder, config) if folder else None
+    engine = Engine(runner, tokenizer, scheduler, speculator)
+    if disk:
+        weakref.finalize(engine, disk.close)  # which also runs at exit
+    return engine, processor
+
+
+def _open_disk(runner: Runner, folder: Folder, config: EngineConfig) -> DiskCache | None:
+    _require_persistence(runner.kv.is_persistent, config)
+    key = key_of(runner, folder)
+    return runner.kv.use_disk(folder, key) if key else None
+
+
+def _require_persistence(has_it: bool, config: EngineConfig) -> None:
+    if not has_it:
+        raise DeviceError(
+            f"prefix_cache_dir cannot be used on {config.device}, whose backend is no "
+            "PersistentBackend; leave the option out"
+        )
