@@ -59,6 +59,13 @@ std::vector<T> vector_of(const Array<T, 1>& array) {
   return {array.data(), array.data() + array.size()};
 }
 
+// A view, which must be bound so that it keeps its owner alive.
+template <class Owner>
+nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> bytes_of(const Owner& owner, int index) {
+  const std::span<uint8_t> bytes = owner.bytes_of(index);
+  return {bytes.data(), {bytes.size()}};
+}
+
 template <class T>
 const T* per_slot(const Optional<T, 1>& array, size_t slots) {
   require(!array || array->size() == slots, "every array needs one entry for each slot");
@@ -224,6 +231,7 @@ void bind_storage(nb::module_& module) {
 
   nb::class_<States>(module, "States")
       .def(nb::init<int, int>())
+      .def("bytes_of", &bytes_of<States>, nb::rv_policy::reference_internal)
       .def("copy", [](States& states, const std::vector<int>& from, const std::vector<int>& to) {
         require(from.size() == to.size(), "each source needs one target");
         for (size_t i = 0; i < from.size(); ++i) states.copy(from[i], to[i]);
@@ -239,6 +247,7 @@ void bind_storage(nb::module_& module) {
                  cpu, {channels, taps, key_heads, value_heads, key_dim, value_dim, tiled}, layers,
                  states, log_rows);
            })
+      .def("bytes_of", &bytes_of<RecurrentCache>, nb::rv_policy::reference_internal)
       .def("replay", [](RecurrentCache& cache, Array<int32_t, 2> steps) {
         const auto given = steps_of(steps);
         WithoutGil released;
@@ -248,6 +257,7 @@ void bind_storage(nb::module_& module) {
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int, bool>())
       .def_static("page_bytes", &KvCache::page_bytes)
+      .def("bytes_of", &bytes_of<KvCache>, nb::rv_policy::reference_internal)
       .def("copy",
            [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
              require(from.size() == to.size(), "each source needs one target");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "cpu.h"
 #include "preprocess.h"
@@ -26,6 +27,11 @@ class KvCache {
 
   // Copies entry from[i] to entry to[i] in every layer, in the order given.
   void copy(const int32_t* from, const int32_t* to, size_t count);
+
+  std::span<uint8_t> bytes_of(int page) const {
+    require(page >= 0 && page < pages_, "a page lies outside the cache");
+    return {memory_.data<uint8_t>() + page * page_stride_, page_stride_};
+  }
 
   const Cpu& cpu() const { return *cpu_; }
   int layers() const { return layers_; }

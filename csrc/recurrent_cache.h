@@ -32,6 +32,12 @@ class RecurrentCache {
   // Takes one sequence's steps, which have no tokens, in every layer.
   void replay(std::span<const RecurrentStep> steps);
 
+  std::span<uint8_t> bytes_of(int state) const {
+    require(state >= 0 && state < states_, "a state lies outside the cache");
+    const size_t bytes = sizeof(float) * state_floats_ * layers_;
+    return {state_memory_.data<uint8_t>() + state * bytes, bytes};
+  }
+
   const Cpu& cpu() const { return *cpu_; }
   const RecurrentShape& shape() const { return shape_; }
   int layers() const { return layers_; }

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
+#include <span>
 
 #include "region.h"
 #include "require.h"
@@ -22,6 +24,11 @@ class States {
   void copy(int from, int to) {
     require(has(from) && has(to), "a row lies outside the states");
     if (from != to) std::copy_n((*this)[from], width_, (*this)[to]);
+  }
+
+  std::span<uint8_t> bytes_of(int row) const {
+    require(has(row), "a row lies outside the states");
+    return {reinterpret_cast<uint8_t*>((*this)[row]), sizeof(float) * width_};
   }
 
  private:

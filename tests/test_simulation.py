@@ -17,6 +17,7 @@ EVENTS = {
     *("paused planner", "retried model", "catching up", "drafter switched off"),
     *("pause", "resume", "abort", "takeover", "preemption", "prefix hit"),
     *("late mask", "abandoned pass", "failed request"),
+    *("page from disk", "window from disk", "state from disk", "damaged file", "disk backlog"),
 }
 
 
@@ -57,9 +58,8 @@ def test_every_option_is_drawn(zoo):
     assert names(EngineConfig) - set(drawn[0]) == {
         "revision",
         "device",
+        "hf_overrides",
         "special_tokens_in_messages",
-        "prefix_cache_dir",
-        "prefix_cache_gb",
     }
     assert names(SpeculativeConfig) - speculative == {"verify_strategy"}  # which has one value
     by_kind = {"ignore_eos", "structured_outputs", "stop", "prediction"}  # in `draw_case`

@@ -85,6 +85,9 @@ class PagePool:
             hits.append(page)
         return hits
 
+    def page_named(self, page_hash: bytes) -> int | None:
+        return self._page_of_hash.get(page_hash)
+
     def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
         """Like `admit`, sharing the full pages that `source` has cached."""
         table.page_hashes = source.page_hashes[: source.cached // PAGE_TOKENS]

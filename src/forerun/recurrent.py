@@ -71,9 +71,28 @@ class StatePool:
                 differs = _differing(table.page_hashes, other.page_hashes)
                 shared = bisect.bisect(range(most), False, key=differs)
                 if shared > max(hit_pages + 1, other.cached // PAGE_TOKENS):
-                    seq.turn.branches |= {shared - 1, shared}
+                    self.branch(other, shared)
                     return True
         return False
+
+    def branch(self, table: PageTable, shared_pages: int) -> None:
+        """Another prompt leaves this one after that many pages, so it takes snapshots there."""
+        self._sequences[table].turn.branches |= {shared_pages - 1, shared_pages}
+
+    def is_milestone(self, table: PageTable, pages: int) -> bool:
+        return self.snapshots.is_milestone(self._sequences[table].turn, pages)
+
+    def skip(
+        self, table: PageTable, tokens: Sequence[int], pages: int, write: Callable[[int], None]
+    ) -> bool:
+        """Like a chunk that ends after `pages`, but `write` gives it its state."""
+        if not self.reserve(table, rows=0):
+            return False
+        seq = self._sequences[table]
+        write(seq.next_state)
+        seq.turn.branches.add(pages)
+        self.commit(table, tokens, range(pages * PAGE_TOKENS - table.cached), lambda _: None)
+        return True
 
     def fork(self, source: PageTable, table: PageTable) -> None:
         seq = self._sequences[source]

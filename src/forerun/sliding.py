@@ -1,7 +1,7 @@
 """The pages of a model with layers that attend to a sliding window. Integers only."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from forerun.batch import MAX_DRAFT_ROWS, Slot
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable, pages_for
@@ -53,10 +53,21 @@ class SlidingPool(PagePool):
                     self._attach(page)
                     if slot.parents is None:
                         self._uncommitted.add(page)
-            assert slot.pages[self._pages_before_window(slot.cached)] in self._attached, (
+            assert slot.pages[self.pages_before_window(slot.cached)] in self._attached, (
                 "it was not committed"
             )
         return [self.sliding_pages(slot.pages) for slot in slots]
+
+    def attached_to(self, page: int) -> int | None:
+        return self._attached.get(page)
+
+    def fill(self, page: int, write: Callable[[int], None]) -> None:
+        """Attaches a sliding page that no pass writes, to a page in a table's window."""
+        try:
+            write(self._attach(page))
+        except BaseException:
+            self._detach(page)
+            raise
 
     def sliding_pages(self, pages: Iterable[int]) -> list[int]:
         return [self._attached.get(page, 0) for page in pages]
@@ -75,7 +86,7 @@ class SlidingPool(PagePool):
         last = (len(tokens) - 1) // PAGE_TOKENS
         # The next turn's template may rewrite the prompt's last few tokens.
         for end in (shared, max(last - 1, 0), last):
-            self._resumable.update(table.pages[self._pages_before_window(end * PAGE_TOKENS) : end])
+            self._resumable.update(table.pages[self.pages_before_window(end * PAGE_TOKENS) : end])
         return True
 
     def hits(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> list[int]:
@@ -83,7 +94,7 @@ class SlidingPool(PagePool):
         for end, page in enumerate(hits, 1):
             if page not in self._attached:
                 first_attached = end
-            if first_attached <= self._pages_before_window(end * PAGE_TOKENS):
+            if first_attached <= self.pages_before_window(end * PAGE_TOKENS):
                 longest = end
         return hits[:longest]
 
@@ -99,7 +110,7 @@ class SlidingPool(PagePool):
         self._uncommitted.difference_update(table.pages[before // PAGE_TOKENS : pages_for(cached)])
         super().advance(table, tokens, cached)
         for page in table.pages[
-            self._pages_before_window(before) : self._pages_before_window(cached)
+            self.pages_before_window(before) : self.pages_before_window(cached)
         ]:
             self._leave(page)
 
@@ -108,25 +119,25 @@ class SlidingPool(PagePool):
             self._unreserved += min(len(table.pages), self._max_reserved) - min(
                 kept, self._max_reserved
             )
-            for page in table.pages[max(kept, self._pages_before_window(table.cached)) :]:
+            for page in table.pages[max(kept, self.pages_before_window(table.cached)) :]:
                 self._leave(page)
             super().trim(table, tokens)
 
     def release(self, table: PageTable) -> None:
         self._resumable.update(
-            table.pages[self._pages_before_window(table.cached) : table.published]
+            table.pages[self.pages_before_window(table.cached) : table.published]
         )
         super().release(table)
 
     def audit(self, tables: Iterable[PageTable]) -> None:
         super().audit(tables := list(tables))
         windows = Counter(
-            page for it in tables for page in it.pages[self._pages_before_window(it.cached) :]
+            page for it in tables for page in it.pages[self.pages_before_window(it.cached) :]
         )
         written = {
             page
             for it in tables
-            for page in it.pages[self._pages_before_window(it.cached) : pages_for(it.cached)]
+            for page in it.pages[self.pages_before_window(it.cached) : pages_for(it.cached)]
         }
         if (
             windows != self._in_windows
@@ -136,7 +147,7 @@ class SlidingPool(PagePool):
         ):
             raise AssertionError("sliding pages were lost or are owned twice")
 
-    def _pages_before_window(self, cached: int) -> int:
+    def pages_before_window(self, cached: int) -> int:
         """The leading pages that no token sees, from the start of the page being filled."""
         return max(cached // PAGE_TOKENS * PAGE_TOKENS - self.window + 1, 0) // PAGE_TOKENS
 
@@ -151,12 +162,12 @@ class SlidingPool(PagePool):
 
     def _share_pages(self, table: PageTable, shared: list[int]) -> None:
         super()._share_pages(table, shared)
-        self._enter(table, 0, self._pages_before_window(table.cached))
+        self._enter(table, 0, self.pages_before_window(table.cached))
 
     def _publish(self, name: bytes, page: int) -> None:
         """It also takes the name of a held page that can no longer give a hit."""
         older = self._page_of_hash.get(name, page)
-        if older not in self._attached and older not in self._idle:
+        if older != page and older not in self._attached and older not in self._idle:
             del self._page_of_hash[name], self._hash_of_page[older]
         super()._publish(name, page)
 

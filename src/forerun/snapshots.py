@@ -48,6 +48,7 @@ class _Snapshot:
 class Snapshots:
     def __init__(self, max_spare: int, at_every_page: bool) -> None:
         self.states: set[int] = set()
+        self.stride = 0  # if not 0, a prompt also takes one every so many pages, for the disk
         self._max_spare, self._at_every_page = max_spare, at_every_page
         self._kept: OrderedDict[bytes, _Snapshot] = OrderedDict()  # the longest unused comes first
         self._spare: OrderedDict[bytes, _Snapshot] = OrderedDict()
@@ -58,6 +59,9 @@ class Snapshots:
         while pages and not self._find(table.page_hashes[pages - 1]):
             pages -= 1
         return pages
+
+    def state_named(self, name: bytes) -> int | None:
+        return snapshot.state if (snapshot := self._find(name)) else None
 
     def begin(
         self, table: PageTable, tokens: Sequence[int], shared_pages: int
@@ -97,7 +101,11 @@ class Snapshots:
             self._keep(name)
 
     def wants(self, turn: Turn, pages: int) -> bool:
-        return self._at_every_page or turn.keeps(pages) or pages == turn.prompt_pages
+        return self._at_every_page or self.is_milestone(turn, pages)
+
+    def is_milestone(self, turn: Turn, pages: int) -> bool:
+        is_regular = self.stride and pages % self.stride == 0
+        return bool(turn.keeps(pages) or pages == turn.prompt_pages or is_regular)
 
     def add(self, turn: Turn, pages: int, name: bytes, state: int) -> None:
         if not self._find(name):

@@ -21,6 +21,7 @@ class Zoo(NamedTuple):
     models: dict[str, Model]
     useless_drafter: Path
     hybrid_drafter: Path
+    cache: Path  # for one scenario at a time
 
 
 def write_zoo(folder):
@@ -30,11 +31,12 @@ def write_zoo(folder):
     trained = {"method": "mtp", "model": TRAINED / "head"}
     models["trained head"] = Model(TRAINED / "target", trained, is_small=True)
     useless = write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1)
-    return Zoo(models, useless, models["qwen3_5_text"].folder)
+    return Zoo(models, useless, models["qwen3_5_text"].folder, folder / "cache")
 
 
 def draw_engine(rng, zoo, model):
     """The fields of an `EngineConfig`."""
+    caches_prefixes = rng.random() < 0.8
     return {
         "model": model.folder,
         "quantization": rng.choice([None, "int8", "int4"]),
@@ -44,7 +46,9 @@ def draw_engine(rng, zoo, model):
         "max_num_seqs": rng.choice([1, 3, 8, 64]),
         "max_num_batched_tokens": rng.choice([5, 17, 64, 512]),
         "kv_cache_tokens": rng.choice([480, 480, 640, 4096]),
-        "enable_prefix_caching": rng.random() < 0.8,
+        "enable_prefix_caching": caches_prefixes,
+        "prefix_cache_dir": zoo.cache if caches_prefixes and rng.random() < 0.5 else None,
+        "prefix_cache_gb": rng.choice([None, None, 2e-4]),
         "speculative_config": _draw_speculation(rng, zoo, model),
     }
 

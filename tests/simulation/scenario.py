@@ -1,5 +1,6 @@
 """Runs one seed's workload, and compares each reply with the same request run alone."""
 
+import contextlib
 import dataclasses
 import functools
 import random
@@ -7,7 +8,7 @@ from collections import Counter, deque
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from forerun.config import EngineConfig
+from forerun.config import EngineConfig, SamplingParams
 from forerun.engine.loading import load_engine
 from forerun.errors import ForerunError
 from forerun.sampling.constraint import Budget
@@ -15,6 +16,7 @@ from forerun.server.gathering import Gathered
 from forerun.speculation.speculator import Speculator
 from live_server import HERMES
 from simulation import faults
+from simulation.disk import Disk
 from simulation.engines import DECISIVE, draw_engine
 from simulation.workload import draw_case
 
@@ -62,8 +64,15 @@ class Outcome:
 
 def simulate(zoo, seed):
     """Gives a count of what happened. No real time has a say in it."""
-    scenario = Scenario(zoo, seed)
+    seen = Counter()  # what happened, so that a test can tell what was never tried
+    with (disk := Disk(random.Random(f"disk {seed}"), zoo.cache, seen)).scripted():
+        _run(Scenario(zoo, seed, disk, seen))
+    return seen
+
+
+def _run(scenario):
     with (
+        contextlib.closing(scenario.engine),
         patch("forerun.engine.engine._MASK_SECONDS", 0),
         patch("forerun.engine.recovery._PROBE_SECONDS", 0),
         patch(
@@ -72,13 +81,13 @@ def simulate(zoo, seed):
         ),
         patch.object(Budget, "is_spent", property(lambda _: scenario.is_budget_spent)),
     ):
-        return scenario.run()
+        scenario.run()
 
 
 class Scenario:
-    def __init__(self, zoo, seed):
+    def __init__(self, zoo, seed, disk, seen):
         self.rng = rng = random.Random(seed)
-        self.seen = Counter()  # what happened, so that a test can tell what was never tried
+        self.disk, self.seen = disk, seen
         name = list(zoo.models)[seed % len(zoo.models)]
         self.model = zoo.models[name]
         self.options = draw_engine(rng, zoo, self.model)
@@ -98,6 +107,8 @@ class Scenario:
         rng, engine = self.rng, self.engine
         for _ in range(rng.randint(4, 10)):
             self._add_case()
+        if self.options["prefix_cache_dir"]:
+            self._fill_disk()
         slowness = rng.choice([0, 0, 0.03])  # of grammars
         unsent, outcomes, paused = list(range(len(self.cases))), {}, set()
         arrivals = rng.choice([1, 0.1, 0.002])  # a crowd, a trickle, or mostly one at a time
@@ -116,6 +127,9 @@ class Scenario:
             while self.unanswered and rng.random() < 0.7:
                 self.unanswered.popleft()()
                 self.seen["late mask"] += 1
+            if disk := engine.runner.kv.disk:
+                self.disk.between_steps()
+                self.seen["disk backlog"] += disk.saver.has_backlog
             for event in self._step():
                 outcomes[event.request_id].hear(event)
             for id in [id for id, outcome in outcomes.items() if outcome.has_ended]:
@@ -124,7 +138,19 @@ class Scenario:
         assert not outcomes and not engine.scheduler.running and not engine.scheduler.waiting
         self._check_drafters()
         assert all(runner.kv.pool.available == runner.kv.pool.count for runner in engine.runners)
-        return self.seen
+
+    def _fill_disk(self):
+        """Another engine reads most of the prompts, or their starts, and ends."""
+        engine, processor = load_engine(EngineConfig(**self.options), None, HERMES)
+        with contextlib.closing(engine):
+            for id, case in enumerate(self.cases):
+                ids = case.prompt["prompt_token_ids"][: self.rng.choice([1, 70, 999, 999])]
+                params = SamplingParams(max_tokens=1, seed=0, cache_salt=case.options["cache_salt"])
+                engine.add(id, processor.prepare({"prompt_token_ids": ids}, params))
+            while engine.has_work:
+                engine.step()
+        for _ in range(self.rng.choice([0, 0, 3])):
+            self.disk.damage()
 
     def _check_drafters(self):
         """Since a drafter that raises is only switched off, a fault in one would go unseen."""

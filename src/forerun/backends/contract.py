@@ -20,6 +20,7 @@ Format = Literal["f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k", "mxfp4"]
 MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
+Bytes = NDArray[np.uint8]
 Tensor = Any  # [rows, width], where a pass decides the rows
 
 
@@ -99,6 +100,16 @@ class States(Protocol):
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None:
         """No row may be both a source and another's target."""
+
+
+class Persistent(Protocol):
+    """A `Cache`, `RecurrentCache` or `States` whose pages, states or rows can go to a file."""
+
+    def read(self, index: int, /) -> Bytes:
+        """A flat copy in any layout, of one size for every index, even one not yet written."""
+
+    def write(self, index: int, data: Bytes, /) -> None:
+        """Takes what `read` gave, for any index, in any process with an equal backend."""
 
 
 class Links(NamedTuple):
@@ -358,3 +369,11 @@ class RecurrentBackend(Backend, Protocol):
     def recurrent_cache(
         self, shape: RecurrentShape, layers: int, states: int, log_rows: int
     ) -> RecurrentCache: ...
+
+
+class PersistentBackend(Backend, Protocol):
+    """One whose caches and states are `Persistent`, as a prefix cache on disk needs."""
+
+    @property
+    def arithmetic(self) -> str:
+        """Names what else could change a bit where `isa` is equal, such as a library's version."""

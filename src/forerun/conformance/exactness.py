@@ -20,7 +20,7 @@ Shape = Callable[[int, Sequence[int], random.Random], Draft]
 
 
 _TOKENS = 128
-_SHAPE = {
+SHAPE = {
     "vocab_size": _TOKENS,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -114,7 +114,7 @@ HYBRID = Model({"model_type": "qwen3_5_text", **_DELTA_NET}, "float16", None, 0.
 
 def check_exactness(device: str, threads: int | None, model: Model) -> float:
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_random_model(Path(scratch, "model"), _SHAPE | model.config, model.dtype)
+        folder = write_random_model(Path(scratch, "model"), SHAPE | model.config, model.dtype)
         options = {"device": device, "threads": threads, "quantization": model.quantization}
         return _check(str(folder), options | {"kv_cache_tokens": 256}, model)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from forerun.backends import open_backend
 from forerun.backends.contract import Backend, Glu
 from forerun.backends.opening import missing_operations
-from forerun.conformance import attention, draws, exactness, matmul, recurrent, rows
+from forerun.conformance import attention, draws, exactness, matmul, persistence, recurrent, rows
 from forerun.conformance.checking import Mismatch
 from forerun.conformance.matmul import KINDS
 from forerun.models.families.deepseek import DeepseekV3
@@ -49,6 +49,12 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
     ):
         if not missing_operations(backend, operations):
             checks |= optional
+    if hasattr(backend, "arithmetic"):
+        checks["persistence, states"] = partial(persistence.check_states, backend)
+        for name, (model, needed) in persistence.MODELS.items():
+            if not missing_operations(backend, needed):
+                check = partial(persistence.check_restart, device, threads, model)
+                checks[f"persistence, {name}"] = check
     return checks
 
 

@@ -53,6 +53,7 @@ class Engine:
         self._tokenizer = tokenizer
         self._requests: dict[int, OutputProcessor] = {}
         self._recovery = Recovery(runner)
+        self._disk = runner.kv.disk
 
     @property
     def runners(self) -> list[PassRunner]:
@@ -61,6 +62,8 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
+        if self._disk and self._disk.saver.has_backlog:
+            return True
         return bool(self.scheduler.running or self.scheduler.waiting or self._recovery.is_broken)
 
     def add(self, request_id: int, request: Request, prompt_index: int = 0) -> None:
@@ -83,7 +86,8 @@ class Engine:
 
     def step(self) -> list[Event]:
         """What this raises is no request's fault. Any but an interrupt is fatal to the engine."""
-        return self.finish(self.launch())
+        with self._disk.in_step if self._disk else contextlib.nullcontext():
+            return self._exchange() or self.finish(self.launch())
 
     def launch(self) -> Step:
         """Schedules, proposes and starts the pass. Call `finish` before any other method."""
@@ -111,10 +115,19 @@ class Engine:
         return events + self._fail(step.request_errors)
 
     def close(self) -> None:
-        """Ends the engine's work outside its steps. It may be called again, but not in a step."""
+        """Writes what the disk has yet to get, and stops using it. Any thread may call, again."""
+        if self._disk:
+            self._disk.close()
 
     def audit(self) -> None:
         self.runner.kv.audit([seq.table for seq in self.scheduler.running])
+
+    def _exchange(self) -> list[Event]:
+        """Moves pages to and from the disk."""
+        if not (errors := self._disk and self._disk.exchange()):
+            return []
+        failed = [seq for seq in self.scheduler.running if seq.table in errors]
+        return self._fail({seq.group.request_id: errors[seq.table] for seq in failed})
 
     def _schedule(self) -> Step:
         start = self.speculator.clock()
@@ -131,6 +144,8 @@ class Engine:
         chunks = self.scheduler.schedule()
         if constrained and not chunks:
             time.sleep(_MASK_SECONDS)
+        elif self._disk and not chunks:
+            self._disk.wait()
         for seq, _, _ in chunks:
             self._requests[seq.group.request_id].note_scheduled(seq, start)
         return Step(start, chunks, self.scheduler.draft_budget)

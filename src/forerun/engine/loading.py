@@ -31,7 +31,7 @@ def load_engine(
     """Whatever can be refused cheaply is refused before the weights are read."""
     backend = open_backend(config.device, config.threads)
     folder = None
-    if config.prefix_cache_dir:
+    if config.prefix_cache_dir and runner_type is Runner:  # training must see every token
         _require_persistence(hasattr(backend, "arithmetic"), config)
         folder = Folder(config.prefix_cache_dir, int(config.prefix_cache_gb * 1e9))
     checkpoint = open_checkpoint(config.model, config.revision)

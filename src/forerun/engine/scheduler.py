@@ -91,7 +91,7 @@ class Scheduler:
         max_prompt_tokens = self.max_prompt_tokens
         ready = deque(sorted(able[: self.max_sequences], key=lambda seq: not seq.decoding))
         while budget and (seq := ready.popleft() if ready else self._admit()):
-            if not seq.is_ready:
+            if not seq.is_ready or self._kv.is_restoring(seq.table):
                 continue
             if not seq.decoding and chunks and chunks[0].seq.decoding:
                 budget = min(budget, max_prompt_tokens)
@@ -137,7 +137,7 @@ class Scheduler:
             # A hit stops short of the first token whose logits are needed.
             unscored = seq.group.next_logprob_position
             max_hit_tokens = len(seq.tokens) - 1 if unscored is None else unscored
-            if self._kv.defers_for_snapshot(seq.table, seq.tokens, max_hit_tokens):
+            if self._kv.defers(seq.table, seq.tokens, max_hit_tokens):
                 self._deferred += 1
                 continue
             if not self._kv.allocate(seq.table, seq.tokens, max_hit_tokens):

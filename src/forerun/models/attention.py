@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forerun.backends.contract import CacheShape, Ops, Tensor
+from forerun.backends.contract import CacheShape, Floats, Ops, Tensor
 from forerun.models.cache_layout import KvSpec, LayerCache
 from forerun.models.rope import read_rope
 from forerun.models.settings import Settings
@@ -56,11 +56,15 @@ class AttentionShape:
         self.cache_spec = KvSpec(self.kv_heads, self.head_dim, kind.window)
         self._rope = read_rope(settings.config, self.head_dim, kind.partial_rope)
 
+    @property
+    def frequencies(self) -> Floats:
+        return self._rope.frequencies_for(self.max_len)
+
     def cache_shape(self, layers: int) -> CacheShape:
         return self.cache_spec.shape(layers)
 
     def rotations(self, ops: Ops) -> Tensor:
-        return ops.rotations(self._rope.frequencies_for(self.max_len), self._rope.scale)
+        return ops.rotations(self.frequencies, self._rope.scale)
 
 
 class AttentionLayer:

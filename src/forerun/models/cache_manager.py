@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,19 @@ from forerun.backends.contract import (
     RecurrentBackend,
     RecurrentCache,
     RecurrentShape,
+    States,
 )
 from forerun.batch import Slot, SlotTable
 from forerun.models.cache_layout import CacheLayout, CacheSpec, KvSpec, LayerCache
+from forerun.models.disk.cache import DiskCache
+from forerun.models.disk.folder import Folder
+from forerun.models.disk.shelves import Kind, Shelf
 from forerun.pages import PAGE_TOKENS, PagePool, PageTable
 from forerun.recurrent import StatePool
 from forerun.sliding import SlidingPool
+
+# A later prompt may leave this one anywhere, and then computes from the snapshot before.
+_DISK_SNAPSHOT_PAGES = 16
 
 
 class StateGroup(Protocol):
@@ -44,10 +51,12 @@ class KVCacheManager:
     ) -> None:
         self.layout, self.pool, self.states = layout, pool, states
         self.draft: KVCacheManager | None = None
+        self.disk: DiskCache | None = None
         self.state_groups: list[StateGroup] = []
         self._backend = backend
         self._sliding_pool = pool if isinstance(pool, SlidingPool) else None
         self._caches: list[Cache] = []
+        self._page_states: list[States] = []
         self._sliding_caches: list[Cache] = []
         self._recurrent_caches: list[RecurrentCache] = []
         groups = {
@@ -70,6 +79,25 @@ class KVCacheManager:
     def new_cache(self, shape: CacheShape) -> Cache:
         self._caches.append(self._backend.cache(shape, self.layout.format, self.pool.count))
         return self._caches[-1]
+
+    def new_states(self, more_rows: int, width: int) -> States:
+        """Its leading rows belong to the pages, one to each."""
+        self._page_states.append(self._backend.states(self.pool.count + more_rows, width))
+        return self._page_states[-1]
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether its backend lets it go to a disk."""
+        parts = [part for own in self._parts().values() for part in own]
+        return all(hasattr(part, "read") and hasattr(part, "write") for part in parts)
+
+    def use_disk(self, folder: Folder, key: bytes) -> DiskCache:
+        shelves = [Shelf(key, kind, parts) for kind, parts in self._parts().items()]
+        if self.states:
+            is_cheap = self.layout.state_bytes <= self.layout.page_bytes
+            self.states.snapshots.stride = 1 if is_cheap else _DISK_SNAPSHOT_PAGES
+        self.disk = DiskCache(folder, shelves, self.pool, self.states)
+        return self.disk
 
     def slot_table(self, slots: Sequence[Slot]) -> SlotTable:
         """For a pass of the model that is about to run."""
@@ -98,34 +126,24 @@ class KVCacheManager:
         pages = len(self.pool.hits(table, tokens, max_hit_tokens))
         return (self.states.snapshots.longest(table, pages) if self.states else pages) * PAGE_TOKENS
 
-    def defers_for_snapshot(
-        self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int
-    ) -> bool:
-        """Whether an empty table should wait for a running prompt, which is then asked for a
-        snapshot. Otherwise each would have to read a shared prefix for its recurrent state."""
-        states = self.states
-        if not (
-            states
-            and states.takes_snapshots
-            and states.is_prefilling
-            and max_hit_tokens >= PAGE_TOKENS
-        ):
-            return False
-        table.page_hash(tokens, (pages := max_hit_tokens // PAGE_TOKENS) - 1)
-        hit_pages = self.prefix_hit(table, tokens, max_hit_tokens) // PAGE_TOKENS
-        return states.request_snapshot(table, pages, hit_pages)
+    def is_restoring(self, table: PageTable) -> bool:
+        """While it is, the rest of its prefix hit is coming from the disk, and it must not run."""
+        return self.disk is not None and table in self.disk.restorer
+
+    def defers(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> bool:
+        """Whether an empty table should wait, for a longer prefix hit."""
+        if self.disk and self.disk.restorer.brings(table, tokens, max_hit_tokens):
+            return True
+        return self._defers_for_snapshot(table, tokens, max_hit_tokens)
 
     def allocate(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int = 0) -> bool:
         """Makes room for `tokens`, or changes nothing. An empty table takes its prefix hit."""
         if table.pages:
             return self.pool.grow(table, len(tokens))
-        if not self.states:
-            return self.pool.admit(table, tokens, max_hit_tokens)
-        shared_pages = len(self.pool.hits(table, tokens, max_hit_tokens))
-        max_hit_tokens = self.states.snapshots.longest(table, shared_pages) * PAGE_TOKENS
-        if not (self.states.has_room and self.pool.admit(table, tokens, max_hit_tokens)):
+        if not self._admit(table, tokens, max_hit_tokens):
             return False
-        self.states.admit(table, tokens, shared_pages)
+        if self.disk:
+            self.disk.begin(table, tokens, max_hit_tokens)
         return True
 
     def reserve_state(self, table: PageTable, rows: int) -> bool:
@@ -158,6 +176,8 @@ class KVCacheManager:
             group.commit(table, first_state, rows)
         if self.states:
             self.states.commit(table, tokens, rows, self._replay)
+        if self.disk:
+            self.disk.saver.save(table, tokens, table.cached + len(rows))
         self.pool.advance(table, tokens, table.cached + len(rows))
 
     def fork(self, source: PageTable, table: PageTable, tokens: int) -> bool:
@@ -180,6 +200,8 @@ class KVCacheManager:
             self.states.abandon(table)
 
     def free(self, table: PageTable) -> None:
+        if self.disk:
+            self.disk.end(table)
         self.pool.release(table)
         if self.states:
             self.states.release(table)
@@ -193,6 +215,42 @@ class KVCacheManager:
             self.states.audit(tables)
         if self.draft:
             self.draft.audit([table.draft for table in tables if table.draft])
+
+    def _defers_for_snapshot(
+        self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int
+    ) -> bool:
+        """Whether an empty table should wait for a running prompt, which is then asked for a
+        snapshot. Otherwise each would have to read a shared prefix for its recurrent state."""
+        states = self.states
+        if not (
+            states
+            and states.takes_snapshots
+            and states.is_prefilling
+            and max_hit_tokens >= PAGE_TOKENS
+        ):
+            return False
+        table.page_hash(tokens, (pages := max_hit_tokens // PAGE_TOKENS) - 1)
+        hit_pages = self.prefix_hit(table, tokens, max_hit_tokens) // PAGE_TOKENS
+        return states.request_snapshot(table, pages, hit_pages)
+
+    def _admit(self, table: PageTable, tokens: Sequence[int], max_hit_tokens: int) -> bool:
+        if not self.states:
+            return self.pool.admit(table, tokens, max_hit_tokens)
+        shared_pages = len(self.pool.hits(table, tokens, max_hit_tokens))
+        max_hit_tokens = self.states.snapshots.longest(table, shared_pages) * PAGE_TOKENS
+        if not (self.states.has_room and self.pool.admit(table, tokens, max_hit_tokens)):
+            return False
+        self.states.admit(table, tokens, shared_pages)
+        return True
+
+    def _parts(self) -> dict[Kind, list[Any]]:
+        """Of each kind of file that it has on a disk."""
+        parts: dict[Kind, list[Any]] = {
+            "page": [*self._caches, *self._page_states],
+            "window": self._sliding_caches,
+            "state": self._recurrent_caches,
+        }
+        return {kind: own for kind, own in parts.items() if own or kind == "page"}
 
     def _new_group(self, spec: CacheSpec, layers: int) -> list[LayerCache]:
         if isinstance(spec, RecurrentShape):

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
 from forerun.models.settings import Settings
-from forerun.models.source import ModelFiles
+from forerun.models.source import FileVersion, ModelFiles
 
 ADAPTER = "adapter_config.json"
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -196,6 +196,14 @@ class Checkpoint(Settings):
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._entries
+
+    def weight_files(self) -> list[FileVersion]:
+        """Those that have been opened, with their index."""
+        return [
+            FileVersion.of(path)
+            for name, path in sorted(self.read_from.items())
+            if name == _INDEX or not name.endswith((".json", ".jinja"))
+        ]
 
     def unread(self) -> set[str]:
         """The stored tensors that nothing has asked for."""

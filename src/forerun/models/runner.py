@@ -1,6 +1,7 @@
 """A loaded model with its KV cache: slots in, logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from forerun.backends.contract import Backend, Logits, Matrix, Ops, Tensor
 from forerun.backends.opening import missing_operations
@@ -14,9 +15,18 @@ from forerun.models.heads.head import Head
 from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.model import Model
 from forerun.models.passes import PassRunner
+from forerun.models.source import FileVersion
 from forerun.models.weights import Progress, Quantization, Weights
 
 _BITS = {None: 32.0, "int8": 8.125, "int4": 4.5}  # at least
+
+
+class Origin(NamedTuple):
+    """What the weights of a model or of its head were made from."""
+
+    config: Mapping[str, Any]
+    files: list[FileVersion]
+    quantization: Quantization
 
 
 class Runner(PassRunner):
@@ -64,6 +74,9 @@ class Runner(PassRunner):
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
         has_draft_model = bool(config.speculative_config.model) and not head
         pools = layout.fit_pools(self.max_len, self.weight_bytes, has_draft_model)
+        made_from = [(checkpoint, config.quantization)]
+        made_from += [(head.checkpoint, _head_quantization(config))] if head else []
+        self.origins = [Origin(it.config, it.weight_files(), format) for it, format in made_from]
         for part in parts:
             part.load(on_load)
 

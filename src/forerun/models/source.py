@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import huggingface_hub as hub  # loads its parts on first use, so a folder does not pay for them
 
@@ -14,6 +14,21 @@ from forerun.errors import ModelError, OptionError
 from forerun.models.hub_errors import hub_errors
 
 _CHUNK_BYTES = 1 << 20
+
+
+class FileVersion(NamedTuple):
+    """A file as it now is. Any write changes its ctime, which no program can set back."""
+
+    path: Path
+    inode: int
+    size: int
+    mtime_ns: int
+    ctime_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        found = path.stat()
+        return cls(path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
 
 
 class ModelFiles:

@@ -29,6 +29,7 @@ from forerun.replicas.router import NamedReplicaRouter
 MAX_UNPLACED_SECONDS = 60.0  # for room on a cluster. A replica that has it may load for any time
 _POLL_SECONDS = 0.1
 _STATUS_SECONDS = 10.0
+_FLUSH_SECONDS = 60.0
 _UNBOUNDED = 1 << 20  # requests wait in an engine's queue, and not in Serve's
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
 
@@ -98,10 +99,18 @@ def deployed(
                 wait_for_applications_running=False,
             )
             _await_start(name, replicas, resources, is_private=address is None)
-            yield Deployment(handle, gap_seconds)
+            with contextlib.ExitStack() as stack:
+                if config.prefix_cache_dir:
+                    stack.callback(_flush, handle)
+                yield Deployment(handle, gap_seconds)
         finally:
             if address is not None:
                 serve.delete(name)
+
+
+def _flush(handle: DeploymentHandle[Any]) -> None:
+    with contextlib.suppress(RayError, RayServeException, TimeoutError):  # they may be gone
+        handle.broadcast("flush").results(timeout_s=_FLUSH_SECONDS, return_exceptions=True)
 
 
 def _await_start(name: str, replicas: int, resources: dict[str, int], is_private: bool) -> None:
@@ -143,4 +152,6 @@ def _from_anywhere(config: EngineConfig) -> EngineConfig:
     drafts = config.speculative_config
     if drafts.model:
         drafts = dataclasses.replace(drafts, model=absolute(drafts.model))
+    if (folder := config.prefix_cache_dir) and not folder.startswith("~"):
+        config = dataclasses.replace(config, prefix_cache_dir=os.path.abspath(folder))
     return dataclasses.replace(config, model=absolute(config.model), speculative_config=drafts)

@@ -69,6 +69,11 @@ class Replica:
         if self._has_told if self._error else not self._service.alive:
             raise RuntimeError("the engine is not running")
 
+    async def flush(self) -> None:
+        """Before it is ended, which Ray may do without running what is due at exit."""
+        if not self._error:
+            await asyncio.to_thread(self._service.close)
+
     async def generate(
         self, request: Request, gap_seconds: float, *, to: str
     ) -> AsyncGenerator[Message, None]:

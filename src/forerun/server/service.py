@@ -32,6 +32,7 @@ class Service(Dispatcher):
     def close(self) -> None:
         self._engine_loop.stop()
         self._thread.join()
+        self.engine.close()
 
     def submit(self, requests: Sequence[Request]) -> Stream:
         self._event_loop = asyncio.get_running_loop()

@@ -1,6 +1,7 @@
 """The contract, on the native module."""
 
 import os
+import platform
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.contract import (
+    Bytes,
     CacheShape,
     Draw,
     Floats,
@@ -75,6 +77,29 @@ class CpuMatrix(_native.Matrix):
     def fill(self, part: int, first_row: int, rows: NDArray[Any]) -> bool:
         source = _native.Format[_FORMAT_OF_DTYPE[rows.dtype.name]]
         return self.fill_bytes(part, first_row, rows.view(np.uint8), source)
+
+
+_InMemory = _native.KvCache | _native.RecurrentCache | _native.States
+
+
+def _read(self: _InMemory, index: int, /) -> Bytes:
+    return self.bytes_of(index).copy()
+
+
+def _write(self: _InMemory, index: int, data: Bytes, /) -> None:
+    self.bytes_of(index)[:] = data
+
+
+class CpuCache(_native.KvCache):
+    read, write = _read, _write  # a native class can have no second base
+
+
+class CpuRecurrentCache(_native.RecurrentCache):
+    read, write = _read, _write
+
+
+class CpuStates(_native.States):
+    read, write = _read, _write
 
 
 class CpuLogits:
@@ -148,6 +173,11 @@ class CpuBackend:
         except RuntimeError as error:
             raise OptionError(f"cannot start {threads} threads: {error}", "threads") from None
 
+    @property
+    def arithmetic(self) -> str:
+        """RoPE's sines come from the C library."""
+        return " ".join(platform.libc_ver())
+
     def free_memory(self) -> int:
         return limits.free_memory()
 
@@ -156,8 +186,8 @@ class CpuBackend:
     ) -> Matrix:
         return CpuMatrix(self._cpu, format, outputs, inputs, gated, count)
 
-    def states(self, rows: int, width: int) -> _native.States:
-        return _native.States(rows, width)
+    def states(self, rows: int, width: int) -> CpuStates:
+        return CpuStates(rows, width)
 
     def page_bytes(self, shape: CacheShape, format: Format) -> int:
         return _native.KvCache.page_bytes(
@@ -168,8 +198,8 @@ class CpuBackend:
             isinstance(shape, LatentShape),
         )
 
-    def cache(self, shape: CacheShape, format: Format, pages: int) -> _native.KvCache:
-        return _native.KvCache(
+    def cache(self, shape: CacheShape, format: Format, pages: int) -> CpuCache:
+        return CpuCache(
             self._cpu,
             _native.Format[format],
             shape.layers,
@@ -181,8 +211,8 @@ class CpuBackend:
 
     def recurrent_cache(
         self, shape: RecurrentShape, layers: int, states: int, log_rows: int
-    ) -> _native.RecurrentCache:
-        return _native.RecurrentCache(self._cpu, shape, layers, states, log_rows)
+    ) -> CpuRecurrentCache:
+        return CpuRecurrentCache(self._cpu, shape, layers, states, log_rows)
 
     def preprocess(self, table: SlotTable) -> _native.Batch:
         batch = pack(table)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import triton
 
 from forerun.backends.contract import Ops, RecurrentShape, Tensor
 from forerun.backends.cuda import recurrent
@@ -30,6 +31,10 @@ class CudaBackend(DeviceMemory):
         self._packed = Packed.with_room(_TABLE_WORDS, BOUNDS[-1], gpu.device)
         self._sliding: list[Packed] = []
         self._steps = torch.zeros(_TABLE_WORDS, dtype=torch.int32, device=gpu.device)
+
+    @property
+    def arithmetic(self) -> str:
+        return f"{super().arithmetic}, triton {triton.__version__}"
 
     def recurrent_cache(
         self, shape: RecurrentShape, layers: int, states: int, log_rows: int

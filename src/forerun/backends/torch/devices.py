@@ -33,6 +33,13 @@ def open_device(name: str) -> torch.device:
         raise DeviceError(f"cannot use {name}: {_first_line(error)}") from error
 
 
+def model_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return torch.backends.cpu.get_cpu_capability()
+    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(name_of(device)) if name_of else device.type
+
+
 def free_memory(device: torch.device) -> int:
     """Less the room that passes work in."""
     module = torch.get_device_module(device)

@@ -16,6 +16,11 @@ class DeviceMemory:
         self.device = device
         self._float_types = float_types
 
+    @property
+    def arithmetic(self) -> str:
+        model = devices.model_of(self.device)
+        return f"torch {torch.__version__} on {model} in {self._float_types}"
+
     def free_memory(self) -> int:
         return devices.free_memory(self.device)
 

@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.backends.contract import RecurrentShape
+from forerun.backends.contract import Bytes, RecurrentShape
+from forerun.backends.torch.storage import bytes_of, set_bytes
 from forerun.backends.torch.tiles import by_tiles
 from forerun.batch import CARRY, NONE, ZEROS
 
@@ -34,6 +35,12 @@ class DeviceRecurrentCache:
             self._windows(steps.tolist(), layer, self.conv_log[layer, :0])
             if self.shape.value_heads:
                 self._delta_steps(steps.tolist(), layer, self.delta_log[layer, :0], None)
+
+    def read(self, state: int, /) -> Bytes:
+        return bytes_of(self.conv_states[:, state], self.delta_states[:, state])
+
+    def write(self, state: int, data: Bytes, /) -> None:
+        set_bytes(data, self.conv_states[:, state], self.delta_states[:, state])
 
     def convolve(self, steps: Steps, layer: int, x: Tensor, weights: Tensor) -> Tensor:
         windows = torch.stack(self._windows(steps, layer, x))

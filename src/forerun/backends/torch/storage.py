@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.backends.contract import CacheShape, Format, LatentShape
+from forerun.backends.contract import Bytes, CacheShape, Format, LatentShape
 from forerun.pages import PAGE_TOKENS
 
 _CACHE_TYPES = {"f32": torch.float32, "f16": torch.float16}
@@ -18,6 +18,18 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     if device.type == "cuda":
         return torch.tensor(array).pin_memory().to(device, non_blocking=True)
     return torch.tensor(array).to(device)
+
+
+def bytes_of(*views: torch.Tensor) -> Bytes:
+    """A copy on the host, of one after another."""
+    return torch.cat([view.flatten() for view in views]).cpu().numpy().view(np.uint8)
+
+
+def set_bytes(data: Bytes, *views: torch.Tensor) -> None:
+    """The inverse of `bytes_of`."""
+    values = torch.from_numpy(data).view(views[0].dtype).to(views[0].device)
+    for view, own in zip(views, values.split([it.numel() for it in views]), strict=True):
+        view.copy_(own.view(view.shape))
 
 
 def _planes(shape: CacheShape) -> int:
@@ -42,6 +54,12 @@ class DeviceCache:
         old, new = upload(np.array([sources, targets], np.int64), self.entries.device)
         self.entries.index_copy_(2, new, self.entries.index_select(2, old))
 
+    def read(self, page: int, /) -> Bytes:
+        return bytes_of(self.entries.narrow(2, page * PAGE_TOKENS, PAGE_TOKENS))
+
+    def write(self, page: int, data: Bytes, /) -> None:
+        set_bytes(data, self.entries.narrow(2, page * PAGE_TOKENS, PAGE_TOKENS))
+
 
 class DeviceStates:
     def __init__(self, device: torch.device, rows: int, width: int) -> None:
@@ -50,3 +68,9 @@ class DeviceStates:
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None:
         old, new = upload(np.array([sources, targets], np.int64), self.rows.device)
         self.rows.index_copy_(0, new, self.rows.index_select(0, old))
+
+    def read(self, row: int, /) -> Bytes:
+        return bytes_of(self.rows[row])
+
+    def write(self, row: int, data: Bytes, /) -> None:
+        set_bytes(data, self.rows[row])

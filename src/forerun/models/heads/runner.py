@@ -27,7 +27,7 @@ class HeadRunner(PassRunner):
         self.head = head
         head.use_cache(kv)
         self._page_rows = kv.pool.count
-        self._states = backend.states(self._page_rows + step_rows, head.target.hidden)
+        self._states = kv.new_states(step_rows, head.target.hidden)
         kv.state_groups.append(self)
 
     def write_from_target(self, ops: Ops, target_states: Sequence[Tensor]) -> None:
