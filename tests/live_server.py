@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import http.client
+import itertools
 import json
 import socket
 import threading
@@ -22,6 +23,7 @@ from forerun.server.service import Service
 MODEL = "tiny"
 HELLO = [{"role": "user", "content": "Why is the sky blue?"}]
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+MESSAGES = "/v1/messages"
 SHORT = {
     CHAT: {"messages": HELLO, "max_tokens": 2},
     COMPLETIONS: {"prompt": "The sky", "max_tokens": 2},
@@ -57,6 +59,7 @@ XML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "<think>{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
 )
+CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'  # for HERMES
 PATIENCE = 60  # only a test that fails waits so long
 
 
@@ -140,14 +143,16 @@ class Served:
 
 
 @contextlib.contextmanager
-def serve(model, *, max_queued=256, api_key=None, origins=(), chat_template=None, **options):
+def serve(
+    model, *, max_queued=256, api_key=None, origins=(), aliases=(), chat_template=None, **options
+):
     config = EngineConfig(model=model, **{"threads": 1, "kv_cache_tokens": 16384, **options})
     engine, processor = load_engine(config, None, chat_template)
     with listen("127.0.0.1", 0) as listener:
         # Connections inherit this, so a reader that stalls fills its socket soon.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
         service = Service(engine, max_queued)
-        server = Server(create_app(service, processor, MODEL, api_key, origins))
+        server = Server(create_app(service, processor, MODEL, api_key, origins, aliases))
         served = Served(listener, service, processor, server, api_key)
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
@@ -190,12 +195,12 @@ def held(served):
         permits.release()
 
 
-def dictate(monkeypatch, text):
-    """Makes every reply be `text`, which a random model would never write."""
-    prepare = InputProcessor.prepare
+def dictate(monkeypatch, *texts):
+    """Makes the replies be `texts`, which a random model would never write. The last repeats."""
+    prepare, script = InputProcessor.prepare, itertools.chain(texts, itertools.repeat(texts[-1]))
 
     def dictated(self, prompt, params, *rest, **named):
-        params = dataclasses.replace(params, structured_outputs={"choice": [text]})
+        params = dataclasses.replace(params, structured_outputs={"choice": [next(script)]})
         return prepare(self, prompt, params, *rest, **named)
 
     monkeypatch.setattr(InputProcessor, "prepare", dictated)

@@ -310,7 +310,7 @@ def test_tokenize_and_back(served):
     counted = served.send("/tokenize", {"prompt": text, "return_token_strs": True}).json
     assert counted["count"] == len(counted["tokens"]) > counted["max_model_len"]
     assert counted["token_strs"][0] == "<|im_start|>"
-    assert served.send("/detokenize", {"tokens": counted["tokens"]}).json == {"prompt": text}
+    assert served.send("/detokenize", {"tokens": counted["tokens"]}).json["prompt"] == text
 
 
 @pytest.mark.parametrize("options", [{}, {"tool_choice": "none"}, {"reasoning_effort": "none"}])

@@ -11,7 +11,7 @@ from forerun.errors import ForerunError
 from forerun.outputs import Delta
 from forerun.server import body
 from forerun.server.builder import ResponseBuilder, Usage
-from forerun.server.endpoints import ENDPOINTS
+from forerun.server.endpoints import OPENAI_ENDPOINTS
 from forerun.server.errors import ApiError
 from forerun.server.fields import Validator
 from forerun.server.gathering import Gathered
@@ -72,9 +72,9 @@ def _reply_to(row: Mapping[str, Any], processor: InputProcessor, model: str) -> 
     if (method := row.get("method", "POST")) != "POST":
         raise ApiError(f"method must be POST, not {brief(method)}", "method")
     url = row.get("url")
-    if not isinstance(url, str) or url not in ENDPOINTS:
-        raise ApiError(f"url must be one of {', '.join(ENDPOINTS)}, not {brief(url)}", "url")
-    endpoint = ENDPOINTS[url]
+    if not isinstance(url, str) or url not in OPENAI_ENDPOINTS:
+        raise ApiError(f"url must be one of {', '.join(OPENAI_ENDPOINTS)}, not {brief(url)}", "url")
+    endpoint = OPENAI_ENDPOINTS[url]
     options = _VALIDATOR.check(endpoint.schema, body.parse(json.dumps(row.get("body")).encode()))
     if options.stream:
         raise ApiError("stream: a row of a file cannot be streamed", "stream")

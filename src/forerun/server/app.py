@@ -1,8 +1,9 @@
 """The routes."""
 
 import asyncio
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -12,20 +13,20 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from forerun.config.checks import brief
 from forerun.engine.request import InputProcessor
 from forerun.errors import ForerunError
-from forerun.server import body, page, tokens
+from forerun.server import body, messages, page, tokens
 from forerun.server.builder import ResponseBuilder
 from forerun.server.endpoints import ENDPOINTS, Endpoint
 from forerun.server.errors import ApiError, json_response, translate
 from forerun.server.exchange import Exchange
 from forerun.server.fields import Validator
+from forerun.server.messages_request import MessagesRequest
 from forerun.server.metrics import Metrics
-from forerun.server.middleware import CLIENT_LEFT, LogRequests, RequireKey
+from forerun.server.middleware import CLIENT_LEFT, AllowOrigins, LogRequests, RequireKey
 from forerun.server.options import Addressed
 from forerun.server.streams import Dispatcher, QueueFull
 from forerun.server.wire import Json
@@ -58,11 +59,13 @@ def create_app(
     routes = _Routes(app, dispatcher, processor, [model, *aliases])
     for path, endpoint in ENDPOINTS.items():
         routes.generating(path, endpoint)
+    routes.computing("/v1/messages/count_tokens", MessagesRequest, messages.count_tokens)
     routes.computing("/tokenize", tokens.TokenizeRequest, tokens.tokenize)
     routes.computing("/detokenize", tokens.DetokenizeRequest, tokens.detokenize)
     app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)(page.response)
     app.get("/v1/models")(routes.list_models)
     app.get("/v1/models/{model:path}")(routes.retrieve_model)
+    app.get("/tokenizer_info")(routes.describe_tokenizer)
     app.get("/health")(routes.health)
     app.head("/health", include_in_schema=False)(routes.health)
     app.get("/metrics", response_class=Response)(routes.scrape)
@@ -73,14 +76,7 @@ def create_app(
     # The last to be added sees a request first. A browser's preflight carries no key.
     if api_key is not None:
         app.add_middleware(RequireKey, key=api_key)
-    if allowed_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=allowed_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After", "X-Request-Id"],
-        )
+    app.add_middleware(AllowOrigins, origins=allowed_origins)
     app.add_middleware(LogRequests, metrics=routes.metrics)
     return app
 
@@ -147,6 +143,9 @@ class _Routes:
         self._check_model(model)
         return json_response(self._cards.get(model) or self._cards[self._model])
 
+    def describe_tokenizer(self) -> Response:
+        return json_response(tokens.describe(self._processor.tokenizer))
+
     async def health(self) -> Response:
         self._check_alive()
         return json_response({"status": "ok"})
@@ -175,6 +174,9 @@ class _Routes:
     def _check_model(self, name: str | None) -> None:
         if name not in _ANY_MODEL and name not in self._cards:
             message = f"the model {brief(name)} does not exist; this server has {self._model!r}"
+            if name and ":" in name:
+                message += ". It does not pull models by name, as Ollama does; give that name, or "
+                message += "start it with --served-model-name to answer to yours"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def _check_alive(self) -> None:
@@ -185,4 +187,22 @@ class _Routes:
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return Response(status_code=CLIENT_LEFT)
-    return translate(error).response()
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        advice = _route_advice(path, request.app.openapi()["paths"])
+        error = ApiError(f"there is no route {brief(path)}; {advice}", status=404)
+    return translate(error).response(path)
+
+
+def _route_advice(path: str, routes: Collection[str]) -> str:
+    if f"/v1{path}" in routes:
+        return "end the base URL with /v1"
+    if path.removeprefix("/v1") in routes:
+        return "leave /v1 out of the base URL for this client"
+    if re.search("embed|rerank|score|classify|pooling|audio|images|moderations", path):
+        return "this server only generates text, so use another one for this"
+    if path.removeprefix("/v1").startswith("/api/"):
+        return (
+            "that is Ollama's; choose the client's OpenAI provider, with a base URL ending in /v1"
+        )
+    return "GET /openapi.json lists the routes"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from forerun.engine.request import Request
 from forerun.errors import ForerunError, OptionError
 from forerun.outputs import Delta, RequestOutput
-from forerun.server.errors import ApiError, translate
-from forerun.server.options import ChoiceOptions, Options, error_about
+from forerun.server.errors import ApiError, error_about, translate
+from forerun.server.options import ChoiceOptions, Options
 from forerun.server.wire import Json, encode, new_id, pieces
 from forerun.speculation.prediction import count_foreseen
 
@@ -79,8 +79,11 @@ class ResponseBuilder(ABC):
         return translate(error)
 
     def begin(self) -> Iterable[str]:
-        """In pieces, the server-sent events before any token. The next three give the others."""
+        """In pieces, the server-sent events before any token. The next four give the others."""
         return ()
+
+    def keep_alive(self) -> Iterable[str]:
+        return [": keep-alive\n\n"]
 
     @abstractmethod
     def push(self, delta: Delta) -> Iterable[str]: ...
@@ -146,3 +149,8 @@ def event(data: Json) -> Iterator[str]:
     yield "data: "
     yield from pieces(data)
     yield "\n\n"
+
+
+def named_event(data: Json) -> Iterator[str]:
+    yield f"event: {data['type']}\n"
+    yield from event(data)

@@ -5,23 +5,19 @@ from collections.abc import Iterator, Sequence
 
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
-from forerun.server import logprobs
 from forerun.server.builder import ChoicesBuilder, ResponseBuilder, Usage, event
-from forerun.server.chat_request import ChatRequest, toolbox_of
+from forerun.server.chat_request import ChatRequest
 from forerun.server.conversation import TurnReader
+from forerun.server.logprobs import Scores
 from forerun.server.wire import Json, new_id
 from forerun.text import Tokenizer
 from forerun.text.tools import CallArguments, CallStart, ChatPlan, Content, Event, Reasoning
 
 
 def prepare(body: ChatRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
-    request, plan = body.prepare_turn(
-        processor,
-        [message.as_turn() for message in body.messages],
-        toolbox_of(body.tools, body.tool_choice),
-        body.reasoning_effort,
-        max_tokens=body.length_limit(),
-        logprobs=body.alternatives(),
+    plan = body.plan(processor.tokenizer)
+    request = body.prepare_turn(
+        processor, plan, logprobs=body.alternatives(), prompt_logprobs=body.prompt_logprobs
     )
     return ChatBuilder(body, request, plan, processor.tokenizer, model)
 
@@ -32,11 +28,9 @@ class ChatBuilder(ChoicesBuilder):
     ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__("chatcmpl-", kind, model, body, [request])
-        self._tokenizer = tokenizer
-        self._top = request.params.logprobs or 0
-        self._readers = [TurnReader(plan) for _ in range(request.params.n)]
+        self._scores = Scores.of(tokenizer, request.params, body.return_tokens_as_token_ids)
+        self._readers = [TurnReader(plan, body) for _ in range(request.params.n)]
         self._callers: set[int] = set()  # the choices that have called a tool
-        self._prompt_ids = {"prompt_token_ids": request.prompt_ids} if self._shows_ids else {}
         self._shows_drafters = bool(body.return_token_drafters)
         self._shows_tokens = self._shows_ids or self._shows_drafters
         self._has_begun = False
@@ -45,7 +39,7 @@ class ChatBuilder(ChoicesBuilder):
         if not self._has_begun:  # not before, since clients time the first chunk as the first token
             self._has_begun = True
             for index in range(len(self._readers)):
-                yield from self._role_chunk(index)
+                yield from self._role_chunk(index, {} if index else self._about_prompt(delta))
         for part in _by_token(delta) if self._shows_drafters else [delta]:
             choice = self._choice(part)
             if choice["delta"] or part.finish_reason or part.logprobs or self._shows_tokens:
@@ -59,14 +53,20 @@ class ChatBuilder(ChoicesBuilder):
                 del call["index"]
             silence = None if "tool_calls" in said else ""
             choice["message"] = {"role": "assistant", "content": silence, "refusal": None} | said
-        return self._body(choices, usage) | self._prompt_ids
+        return self._body(choices, usage) | self._about_prompt(deltas[0])
 
-    def _role_chunk(self, index: int) -> Iterator[str]:
+    def _about_prompt(self, first: Delta) -> Json:
+        about: Json = {"prompt_token_ids": self.requests[0].prompt_ids} if self._shows_ids else {}
+        if first.prompt_logprobs:
+            about["prompt_logprobs"] = self._scores.by_id(first.prompt_logprobs)
+        return about
+
+    def _role_chunk(self, index: int, about_prompt: Json) -> Iterator[str]:
         said = {"role": "assistant", "content": ""}
         choice = {"index": index, "delta": said, "logprobs": None, "finish_reason": None}
-        if index or not self._prompt_ids:
+        if not about_prompt:
             return self._chunk(choice)
-        return event(self._envelope | {"choices": [choice]} | self._prompt_ids)
+        return event(self._envelope | {"choices": [choice]} | about_prompt)
 
     def _choice(self, delta: Delta) -> Json:
         said: Json = {}
@@ -83,7 +83,7 @@ class ChatBuilder(ChoicesBuilder):
             "finish_reason": "tool_calls" if has_called else delta.finish_reason,
         }
         if delta.logprobs is not None:
-            scored = logprobs.entries(self._tokenizer, delta.logprobs, self._top)
+            scored = self._scores.entries(delta.logprobs)
             choice["logprobs"] = {"content": scored, "refusal": None}
         if self._shows_ids:
             choice["token_ids"] = delta.token_ids
@@ -115,7 +115,7 @@ def _add(said: Json, news: Event) -> None:
         case Content(text=text):
             said["content"] = said.get("content", "") + text
         case Reasoning(text=text):
-            said["reasoning_content"] = said.get("reasoning_content", "") + text
+            said["reasoning_content"] = said["reasoning"] = said.get("reasoning", "") + text
         case CallStart(index=index, name=name):
             function = {"name": name, "arguments": ""}
             said.setdefault("tool_calls", []).append(

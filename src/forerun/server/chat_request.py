@@ -1,7 +1,6 @@
 """The body of `/v1/chat/completions`."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,9 +8,11 @@ from forerun.server import limits
 from forerun.server.conversation import ConversationOptions, Function, Toolbox, ToolMode
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
-from forerun.server.options import ChoiceOptions, TextPart, TokenCount, TopLogprobs
+from forerun.server.foreign import Unsupported
+from forerun.server.options import ChoiceOptions, TextPart, TopLogprobs
 from forerun.server.wire import Json
-from forerun.text.tools import Effort
+from forerun.text import Tokenizer
+from forerun.text.tools import ChatPlan, Effort
 
 
 class CalledFunction(Fields):
@@ -37,8 +38,8 @@ class RefusalPart(Fields):
 class Message(Fields):
     """Fields beyond these reach the chat template too."""
 
-    hints = frozenset({"annotations", "parsed", "cache_control"})
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {"audio": (), "function_call": ()}
+    hints = frozenset({"annotations", "parsed", "cache_control", "reasoning"})
+    unsupported: ClassVar[Unsupported] = {"audio": (), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[TextPart | RefusalPart] | None = None
@@ -80,7 +81,7 @@ ChatTools = Annotated[Many[ChatTool], Field(max_length=limits.MAX_TOOLS)]
 
 
 class ChatRequest(ChoiceOptions, ConversationOptions):
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **ChoiceOptions.unsupported,
         **ConversationOptions.unsupported,
         "audio": (),
@@ -88,33 +89,29 @@ class ChatRequest(ChoiceOptions, ConversationOptions):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
     prompt_field = "messages"
 
     messages: Messages
-    max_completion_tokens: TokenCount | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: ChatTools | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None
     reasoning_effort: Effort | None = None
+    verbosity: str | None = None
     return_token_drafters: bool | None = None
 
-    def length_limit(self) -> int | None:
-        newer = self.max_completion_tokens
-        return self.max_tokens if newer is None else newer
+    def plan(self, tokenizer: Tokenizer) -> ChatPlan:
+        turns = [message.as_turn() for message in self.messages]
+        toolbox = toolbox_of(self.tools, self.tool_choice)
+        effort = self.reasoning_effort
+        return self.plan_turn(tokenizer, turns, toolbox, effort, verbosity=self.verbosity)
 
     def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         return (self.top_logprobs or 0) if self.logprobs else None
-
-    def field_of(self, option: str | None) -> str | None:
-        if option == "max_tokens" and self.max_completion_tokens is not None:
-            return "max_completion_tokens"
-        return super().field_of(option)
 
 
 def toolbox_of(given: list[ChatTool] | None, choice: ToolMode | ChatToolChoice | None) -> Toolbox:

@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 from forerun.config import SamplingParams
@@ -10,26 +10,27 @@ from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server import limits, logprobs
 from forerun.server.builder import ChoicesBuilder, ResponseBuilder, Usage
-from forerun.server.errors import ApiError
+from forerun.server.errors import ApiError, blaming, check_tokenizable
 from forerun.server.fields import Many
+from forerun.server.foreign import Unsupported
 from forerun.server.options import ChoiceOptions, TopLogprobs
 from forerun.server.wire import Json
 from forerun.text import TextStream, Tokenizer
+from forerun.text.infill import Infill
 
 _DEFAULT_MAX_TOKENS = 16  # as in OpenAI's API
 
 
 class CompletionRequest(ChoiceOptions):
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **ChoiceOptions.unsupported,
-        "suffix": ("",),
-        "max_completion_tokens": (),
         "top_logprobs": (0,),
         "tools": ([],),
     }
     prompt_field = "prompt"
 
     prompt: str | Many[str] | Many[int] | Many[Many[int]]
+    suffix: str | None = None
     echo: bool | None = None
     logprobs: TopLogprobs | None = None
     add_special_tokens: bool | None = None
@@ -40,26 +41,42 @@ class CompletionRequest(ChoiceOptions):
         is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         return [prompt] if is_single else list(prompt)
 
+    def length_limit(self) -> int | None:
+        if self.value_of("max_tokens") is None:
+            return max(_DEFAULT_MAX_TOKENS, self.min_tokens or 0)
+        return super().length_limit()
+
 
 def prepare(body: CompletionRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
-    usual_length = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
+    infill = _infill(body, processor.tokenizer) if body.suffix else None
+    echoed = body.logprobs if body.echo else None
     params = body.sampling(
-        max_tokens=usual_length if body.max_tokens is None else body.max_tokens,
         logprobs=body.logprobs,
-        prompt_logprobs=body.logprobs if body.echo else None,
+        prompt_logprobs=echoed if body.prompt_logprobs is None else body.prompt_logprobs,
         structured_outputs=body.output(),
+        stop_token_ids=[*(body.stop_token_ids or ()), *(infill.end_ids if infill else ())],
     )
     prompts = body.prompts()
     _check_batch(len(prompts), params)
     requests: list[Request] = []
     for prompt in prompts:
-        if isinstance(prompt, str):
-            prompt = processor.encode(prompt, body.add_special_tokens is not False)
+        if infill and body.suffix:
+            prompt = infill.prompt(prompt, body.suffix)
+        ids = body.tokens(processor, prompt, body.add_special_tokens is not False)
         same_params_as = requests[0] if requests else None
         requests.append(
-            processor.prepare({"prompt_token_ids": prompt}, params, same_params_as=same_params_as)
+            processor.prepare({"prompt_token_ids": ids}, params, same_params_as=same_params_as)
         )
     return CompletionBuilder(body, requests, processor.tokenizer, model)
+
+
+def _infill(body: CompletionRequest, tokenizer: Tokenizer) -> Infill:
+    prompts = body.prompts()
+    if body.echo or not isinstance(prompts[0], str):
+        raise ApiError("suffix needs a prompt of text, and no echo", "suffix")
+    check_tokenizable("prompt", sum(len(it) + len(body.suffix or "") for it in prompts))
+    with blaming("suffix"):
+        return Infill(tokenizer)
 
 
 def _check_batch(prompts: int, params: SamplingParams) -> None:
@@ -88,12 +105,17 @@ class CompletionBuilder(ChoicesBuilder):
     ) -> None:
         super().__init__("cmpl-", "text_completion", model, body, requests)
         self._tokenizer = tokenizer
+        self._scores = logprobs.Scores.of(
+            tokenizer, requests[0].params, body.return_tokens_as_token_ids
+        )
+        self._is_echoed, self._scores_prompt = bool(body.echo), body.prompt_logprobs is not None
         self._cursors: dict[int, _Cursor] = {}
         self._echoes = [self._text_of(prompt) if body.echo else "" for prompt in body.prompts()]
 
     def push(self, delta: Delta) -> Iterable[str]:
         choice = self._choice(delta)
-        has_news = choice["text"] or delta.finish_reason or delta.logprobs or self._shows_ids
+        is_scored = delta.logprobs or delta.prompt_logprobs
+        has_news = choice["text"] or delta.finish_reason or is_scored or self._shows_ids
         return self._chunk(choice) if has_news else ()
 
     def whole(self, deltas: Sequence[Delta], usage: Usage) -> Json:
@@ -113,14 +135,16 @@ class CompletionBuilder(ChoicesBuilder):
             "finish_reason": delta.finish_reason,
         }
         if delta.logprobs is not None:
-            echoed = request.prompt_ids if delta.prompt_logprobs else ()
+            echoed_scores = (self._is_echoed and delta.prompt_logprobs) or ()
+            echoed = request.prompt_ids if echoed_scores else ()
             offsets = map(self._cursors[index].advance, delta.token_ids)
-            choice["logprobs"] = logprobs.columns(
-                self._tokenizer,
+            choice["logprobs"] = self._scores.columns(
                 [*echoed, *delta.token_ids],
-                [*(delta.prompt_logprobs or ()), *delta.logprobs],
+                [*echoed_scores, *delta.logprobs],
                 array("q", [*self._offsets_in(echo, echoed), *offsets]),
             )
+        if self._scores_prompt and delta.prompt_logprobs:
+            choice["prompt_logprobs"] = self._scores.by_id(delta.prompt_logprobs)
         if self._shows_ids:
             choice["token_ids"] = delta.token_ids
             if is_first:

@@ -187,7 +187,9 @@ def _health_alone(app: ASGIApp) -> ASGIApp:
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         headers = {"Connection": "close", "Retry-After": "1"}
         refusal = ApiError("too many connections are open", status=503, headers=headers)
-        await (app if scope["path"] == "/health" else refusal.response())(scope, receive, send)
+        await (app if scope["path"] == "/health" else refusal.response(scope["path"]))(
+            scope, receive, send
+        )
 
     return answer
 

@@ -1,25 +1,31 @@
-"""What chat and the Responses API share: tools, the chat prompt, and reading the model's turn."""
+"""What the conversational routes share: tools, the chat prompt, and reading the model's turn."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import BaseModel, Field
 
 from forerun.config.checks import brief
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
+from forerun.server import body, foreign
 from forerun.server.errors import ApiError
-from forerun.server.fields import Fields
+from forerun.server.fields import MEDIA, Fields
+from forerun.server.foreign import Unsupported
 from forerun.server.options import Options
 from forerun.server.wire import Json
+from forerun.text import Tokenizer
 from forerun.text.tools import ChatPlan, Effort, Event, Reasoning, Tool, plan_chat
 
 ToolMode = Literal["auto", "none", "required"]
 
-CHAT_UNSUPPORTED: Mapping[str, tuple[Any, ...]] = {
-    "add_special_tokens": (False,),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-}
+UNSEEN = "[an image or a file, which this model cannot read]"
+
+
+class MediaPart(BaseModel):
+    """In a tool's result. A refusal would end the agent's work, so the model is told instead."""
+
+    type: Annotated[str, Field(pattern=f"^{MEDIA.pattern}$")]
 
 
 class Function(Fields):
@@ -51,45 +57,58 @@ class Toolbox(NamedTuple):
 
 
 class ConversationOptions(Options):
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **Options.unsupported,
-        **CHAT_UNSUPPORTED,
-    }
+    unsupported: ClassVar[Unsupported] = {**Options.unsupported, **foreign.IN_CONVERSATIONS}
 
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool | None = None
 
-    def prepare_turn(
+    def plan_turn(
         self,
-        processor: InputProcessor,
+        tokenizer: Tokenizer,
         messages: list[Json],
         toolbox: Toolbox,
         effort: Effort | None,
-        **sampling: Any,
-    ) -> tuple[Request, ChatPlan]:
-        plan = plan_chat(
-            processor.tokenizer,
+        **variables: Any,
+    ) -> ChatPlan:
+        """Those of `variables` that are not None go to the template."""
+        named = {"enable_thinking": self.enable_thinking} | variables
+        given = {name: value for name, value in named.items() if value is not None}
+        return plan_chat(
+            tokenizer,
             messages,
             tools=toolbox.tools,
             tool_choice=toolbox.choice,
-            parallel=self.parallel_tool_calls is not False,
+            parallel=self.calls_many(),
             output=self.output(),
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=given | (self.chat_template_kwargs or {}),
             effort=effort,
             add_generation_prompt=self.add_generation_prompt is not False,
+            continue_final_message=self.continues(),
         )
+
+    def prepare_turn(self, processor: InputProcessor, plan: ChatPlan, **sampling: Any) -> Request:
         params = self.sampling(structured_outputs=plan.constraint, **sampling)
-        prompt = {"prompt_token_ids": processor.encode(plan.prompt, False)}
-        return processor.prepare(prompt, params, plan.markers), plan
+        prompt = {"prompt_token_ids": self.tokens(processor, plan.prompt)}
+        return processor.prepare(prompt, params, plan.markers)
+
+    def calls_many(self) -> bool:
+        return self.parallel_tool_calls is not False
+
+    def continues(self) -> bool:
+        return bool(self.continue_final_message)
 
 
 class TurnReader:
     """Parses one choice a token at a time, so that nothing depends on how steps grouped them."""
 
-    def __init__(self, plan: ChatPlan) -> None:
+    def __init__(self, plan: ChatPlan, options: ConversationOptions) -> None:
         self.reasoning_tokens = 0
         self._parser = plan.parser()
+        self._hides_reasoning = options.include_reasoning is False
         self._tokens = 0
 
     def read(self, delta: Delta) -> Iterator[list[Event]]:
@@ -102,4 +121,14 @@ class TurnReader:
             for event in events:
                 if isinstance(event, Reasoning):
                     self.reasoning_tokens = self._tokens
+            if self._hides_reasoning:
+                events = [event for event in events if not isinstance(event, Reasoning)]
             yield events
+
+
+def arguments_of(text: str) -> Json:
+    """For an API that sends a call's arguments as an object. A broken call is quoted in one."""
+    try:
+        return body.parse(text.encode()) if text.strip() else {}
+    except ApiError:
+        return {"invalid_arguments": text}

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from forerun.engine.request import InputProcessor
-from forerun.server import chat, completions, responses
+from forerun.server import chat, completions, llama_cpp, messages, responses
 from forerun.server.builder import ResponseBuilder
 from forerun.server.chat_request import ChatRequest
+from forerun.server.messages_request import MessagesRequest
 from forerun.server.options import Options
 from forerun.server.responses_request import ResponseRequest
 
@@ -20,8 +21,13 @@ class Endpoint(NamedTuple):
             return self.prepare(options, processor, model)
 
 
-ENDPOINTS = {
+OPENAI_ENDPOINTS = {
     "/v1/chat/completions": Endpoint(ChatRequest, chat.prepare),
     "/v1/completions": Endpoint(completions.CompletionRequest, completions.prepare),
     "/v1/responses": Endpoint(ResponseRequest, responses.prepare),
+}
+ENDPOINTS = OPENAI_ENDPOINTS | {
+    "/v1/messages": Endpoint(MessagesRequest, messages.prepare),
+    "/completion": Endpoint(llama_cpp.NativeRequest, llama_cpp.complete),
+    "/infill": Endpoint(llama_cpp.InfillRequest, llama_cpp.infill),
 }

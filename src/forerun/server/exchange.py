@@ -10,12 +10,13 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.errors import ForerunError
 from forerun.outputs import Delta
+from forerun.server import limits
 from forerun.server.builder import ResponseBuilder, Usage
 from forerun.server.errors import ApiError
 from forerun.server.gathering import Gathered
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, note
-from forerun.server.streams import Dispatcher
+from forerun.server.streams import Dispatcher, Stream
 from forerun.server.wire import pieces
 
 _CHUNK_BYTES = 2**15  # which take a few milliseconds to encode
@@ -40,6 +41,7 @@ class Exchange(Response):
         self._prepare = prepare
         self._dispatcher = dispatcher
         self._metrics = metrics
+        self._clock = asyncio.get_running_loop().time
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
@@ -67,9 +69,7 @@ class Exchange(Response):
             await self._start(reply, _STREAM_HEADERS)
             await self._write(_joined(reply.begin()))
             try:
-                async for deltas in stream:
-                    self._on_events(deltas)
-                    await self._write(_joined(chain.from_iterable(map(reply.push, deltas))))
+                await self._relay(stream, reply)
             except (ForerunError, ApiError) as error:
                 failure = reply.explain(error)
                 note(self._scope, status=failure.status)
@@ -78,6 +78,20 @@ class Exchange(Response):
                 ending = reply.end(await self._usage(reply))
         await self._write(_joined(ending))
         await self._send({"type": "http.response.body"})
+
+    async def _relay(self, stream: Stream, reply: ResponseBuilder) -> None:
+        """Silence counts from the last write, since a reply may hold its tokens back."""
+        while True:
+            try:
+                async with asyncio.timeout_at(self._written_at + limits.KEEP_ALIVE_SECONDS):
+                    deltas = await anext(stream, None)
+            except TimeoutError:
+                await self._write(_joined(reply.keep_alive()))
+                continue
+            if deltas is None:
+                return
+            self._on_events(deltas)
+            await self._write(_joined(chain.from_iterable(map(reply.push, deltas))))
 
     async def _gather(self, reply: ResponseBuilder) -> None:
         with self._dispatcher.submit(reply.requests) as stream:
@@ -100,10 +114,12 @@ class Exchange(Response):
     async def _start(self, reply: ResponseBuilder, headers: list[tuple[bytes, bytes]]) -> None:
         headers = [*headers, (b"x-request-id", reply.id.encode())]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._written_at = self._clock()
 
     async def _write(self, chunks: Iterable[bytes]) -> None:
         for chunk in chunks:
             await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            self._written_at = self._clock()
             if len(chunk) >= _CHUNK_BYTES:
                 await asyncio.sleep(0)  # a fast reader would otherwise keep the loop to itself
 

@@ -1,19 +1,35 @@
 """The base of every request's schema: strict types, refusals by name, and unknown fields."""
 
+import functools
 import logging
+import operator
+import re
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from forerun.config.checks import brief
 from forerun.server.body import spell
 from forerun.server.errors import ApiError
+from forerun.server.foreign import INSTEAD, Unsupported
 from forerun.server.wire import Json, encode
+from forerun.text.chat import ONLY_TEXT
 
-_MAX_UNKNOWN_FIELDS = 256
+MEDIA = re.compile("(input_)?(image|audio|video|file)(_url|_embeds)?")  # types of a message's part
+
+_MAX_NOTICES = 256
 
 _log = logging.getLogger("forerun.server")
 
@@ -25,8 +41,7 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
-    # Options that would change the reply, each with the values beside null that would not.
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
     # Fields that leave the reply as it is.
     hints: ClassVar[frozenset[str]] = frozenset()
 
@@ -37,41 +52,74 @@ class Fields(BaseModel):
                 neutral = self.unsupported[name]
                 if value is not None and value not in neutral:
                     advice = f" or give {encode(neutral[0])}" if neutral else ""
+                    advice += f", and use {INSTEAD[name]}" if name in INSTEAD else ""
                     raise PydanticCustomError(
                         "unsupported_parameter",
                         "this server does not support it; leave it out{advice}",
                         {"field": name, "advice": advice},
                     )
             elif name not in self.hints and info.context is not None:
-                info.context.append(name)
+                info.context.append(("ignoring the unknown field %s", name))
         return self
+
+
+class Skipped(BaseModel):
+    """A tool that only its maker's service can run, or a past use of one."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    type: str
+
+    @model_validator(mode="after")
+    def _give_notice(self, info: ValidationInfo) -> Self:
+        if info.context is not None:
+            info.context.append(("skipping %s: this server has no built-in tools", self.type))
+        return self
+
+
+def by_type(default: str, skipped: str, **members: type[BaseModel]) -> Any:
+    """A union whose member is chosen by `type`. `skipped` is a regex for the start of others."""
+
+    def choose(value: Any) -> str:
+        kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+        name = str(kind or default)
+        return "<>" if name not in members and re.match(skipped, name) else f"<{name}>"
+
+    # In brackets, or `_path` could take a tag for a key of the body.
+    tagged = (Annotated[it, Tag(f"<{name}>")] for name, it in (members | {"": Skipped}).items())
+    complaint = f"its type should be one of {', '.join(members)}"
+    return Annotated[
+        functools.reduce(operator.or_, tagged),
+        Discriminator(choose, custom_error_type="item_type", custom_error_message=complaint),
+    ]
 
 
 F = TypeVar("F", bound=Fields)
 
 
 class Validator:
-    """Checks bodies, and logs each unknown field the first time that it comes."""
+    """Checks bodies, and logs each thing that they ignore the first time that it comes."""
 
     def __init__(self) -> None:
-        self._logged: set[str] = set()
+        self._logged: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
     def check(self, schema: type[F], body: Json) -> F:
-        unknown: list[str] = []
+        notices: list[tuple[str, str]] = []
         try:
-            fields = schema.model_validate(body, context=unknown)
+            fields = schema.model_validate(body, context=notices)
         except ValidationError as error:
             raise _explain(error.errors(include_url=False, include_input=False), body) from None
-        self._report(unknown[:_MAX_UNKNOWN_FIELDS])
+        self._report(notices[:_MAX_NOTICES])
         return fields
 
-    def _report(self, names: Iterable[str]) -> None:
-        for name in map(brief, names):
+    def _report(self, notices: Iterable[tuple[str, str]]) -> None:
+        for message, name in notices:
+            notice = message, brief(name)
             with self._lock:
-                if name not in self._logged and len(self._logged) < _MAX_UNKNOWN_FIELDS:
-                    self._logged.add(name)
-                    _log.warning("ignoring the unknown field %s", name)
+                if notice not in self._logged and len(self._logged) < _MAX_NOTICES:
+                    self._logged.add(notice)
+                    _log.warning(*notice)
 
 
 def _explain(errors: list[ErrorDetails], body: Json) -> ApiError:
@@ -80,8 +128,19 @@ def _explain(errors: list[ErrorDetails], body: Json) -> ApiError:
     path = max(paths, key=len)
     there = [error for error, own in zip(errors, paths, strict=True) if own == path]
     reasons = dict.fromkeys(map(_reason, there))
+    part = functools.reduce(lambda at, step: at[step], path[:-1], body)  # type: ignore[index]
+    if path and _is_media(part if path[-1] == "type" else _member(part, path[-1])):
+        reasons = {ONLY_TEXT: None}
     code = there[0]["type"] if there[0]["type"] == "unsupported_parameter" else None
     return ApiError(f"{spell(path)}: {', or '.join(reasons)}", spell(path), code=code)
+
+
+def _member(container: Any, key: str | int) -> Any:
+    return container[key] if isinstance(container, list) and isinstance(key, int) else None
+
+
+def _is_media(part: Any) -> bool:
+    return isinstance(part, dict) and bool(MEDIA.fullmatch(str(part.get("type"))))
 
 
 def _reason(error: ErrorDetails) -> str:

@@ -13,6 +13,7 @@ MAX_SEQUENCES = 1024  # prompts times n
 MAX_TOP_LOGPROBS = 100
 MAX_LOGPROB_BYTES = 500 * 10**6  # held for one reply, until it is sent
 
+KEEP_ALIVE_SECONDS = 5.0  # the longest that a stream is silent
 # How long a client may take over its headers, send nothing of its body, or read nothing.
 PATIENCE_SECONDS = 120.0
 # How long in all a client may keep a server that is stopping, by sending or reading slowly.

@@ -1,9 +1,11 @@
-"""Logprobs in OpenAI's two layouts, and tokens as text."""
+"""Logprobs in OpenAI's two layouts and vLLM's, and tokens as text."""
 
 import codecs
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
+from typing import NamedTuple, Self
 
+from forerun.config import SamplingParams
 from forerun.logprobs import Entry, packed
 from forerun.outputs import TokenLogprobs
 from forerun.server.wire import Json, Lazy
@@ -12,29 +14,69 @@ from forerun.text import Tokenizer
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def entries(tokenizer: Tokenizer, positions: Sequence[TokenLogprobs], top: int) -> Lazy:
-    """For chat and the Responses API."""
+class Scores(NamedTuple):
+    """Writes a reply's logprobs, with `top` alternatives where the layout limits them."""
 
-    def entry(scores: TokenLogprobs) -> Json:
-        likeliest = [_described(tokenizer, each) for each in _by_rank(scores)[:top]]
-        return _described(tokenizer, _own(scores)) | {"top_logprobs": likeliest}
+    tokenizer: Tokenizer
+    top: int
+    as_ids: bool
 
-    return Lazy(entry, positions)
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, params: SamplingParams, as_ids: bool | None = None) -> Self:
+        listed = len(params.logprob_token_ids)
+        return cls(tokenizer, listed + 1 if listed else params.logprobs or 0, bool(as_ids))
 
+    def entries(self, positions: Sequence[TokenLogprobs]) -> Lazy:
+        """For chat and the Responses API."""
 
-def columns(
-    tokenizer: Tokenizer,
-    tokens: Sequence[int],
-    positions: Sequence[TokenLogprobs | None],
-    offsets: Sequence[int],
-) -> Json:
-    """For completions. A prompt's first token has no scores."""
-    return {
-        "tokens": Lazy(lambda token: label(tokenizer, token), tokens),
-        "token_logprobs": Lazy(lambda scores: scores and _finite(_own(scores)[1]), positions),
-        "top_logprobs": Lazy(lambda scores: scores and _by_label(tokenizer, scores), positions),
-        "text_offset": Lazy(int, offsets),
-    }
+        def entry(scores: TokenLogprobs) -> Json:
+            likeliest = list(map(self._described, _by_rank(scores)[: self.top]))
+            return self._described(_own(scores)) | {"top_logprobs": likeliest}
+
+        return Lazy(entry, positions)
+
+    def columns(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[TokenLogprobs | None],
+        offsets: Sequence[int],
+    ) -> Json:
+        """For completions. A prompt's first token has no scores."""
+        return {
+            "tokens": Lazy(self._label, tokens),
+            "token_logprobs": Lazy(lambda scores: scores and _finite(_own(scores)[1]), positions),
+            "top_logprobs": Lazy(lambda scores: scores and self._by_label(scores), positions),
+            "text_offset": Lazy(int, offsets),
+        }
+
+    def by_id(self, positions: Sequence[TokenLogprobs | None]) -> Lazy:
+        """vLLM's `prompt_logprobs`."""
+
+        def entry(scores: TokenLogprobs) -> Json:
+            return {
+                str(id): {"logprob": _finite(value), "rank": rank, "decoded_token": self._text(id)}
+                for id, value, rank in packed(scores).entries()
+            }
+
+        return Lazy(lambda scores: scores and entry(scores), positions)
+
+    def _described(self, entry: Entry) -> Json:
+        token, logprob, _ = entry
+        text = self._label(token) if self.as_ids else self._text(token)
+        spelling = list(self.tokenizer.spelling(token))
+        return {"token": text, "logprob": _finite(logprob), "bytes": spelling}
+
+    def _by_label(self, scores: TokenLogprobs) -> dict[str, float]:
+        labelled: dict[str, float] = {}
+        for token, logprob, _ in _by_rank(scores):  # of two that read alike, the likelier stays
+            labelled.setdefault(self._label(token), _finite(logprob))
+        return labelled
+
+    def _label(self, token: int) -> str:
+        return f"token_id:{token}" if self.as_ids else label(self.tokenizer, token)
+
+    def _text(self, token: int) -> str:
+        return self.tokenizer.spelling(token).decode(errors="backslashreplace")
 
 
 def label(tokenizer: Tokenizer, token: int) -> str:
@@ -55,19 +97,6 @@ def spell_out(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[str]:
     )
     utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
     return [utf8.decode(each, at == len(tokens)) for at, each in enumerate(spellings, 1)]
-
-
-def _described(tokenizer: Tokenizer, entry: Entry) -> Json:
-    spelling = tokenizer.spelling(entry[0])
-    text = spelling.decode(errors="backslashreplace")
-    return {"token": text, "logprob": _finite(entry[1]), "bytes": list(spelling)}
-
-
-def _by_label(tokenizer: Tokenizer, scores: TokenLogprobs) -> dict[str, float]:
-    labelled: dict[str, float] = {}
-    for token, logprob, _ in _by_rank(scores):  # of two tokens that read alike, the likelier stays
-        labelled.setdefault(label(tokenizer, token), _finite(logprob))
-    return labelled
 
 
 def _own(scores: TokenLogprobs) -> Entry:

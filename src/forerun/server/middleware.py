@@ -1,13 +1,18 @@
-"""The API key and the log. Plain ASGI, because every chunk of a stream passes through here."""
+"""The API key, other origins and the log. Plain ASGI, as every chunk of a stream passes here."""
 
 import hashlib
 import hmac
 import logging
 import time
 import urllib.parse
+from collections.abc import Sequence
 
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from forerun.config.checks import brief
 from forerun.server.errors import ApiError
 from forerun.server.metrics import Metrics
 
@@ -34,22 +39,38 @@ class RequireKey:
         if scope["path"] in _OPEN or self._has_key(scope):
             return await self._app(scope, receive, send)
         refusal = ApiError(
-            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'",
+            "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' "
+            "or as 'x-api-key: KEY'",
             status=401,
             code="invalid_api_key",
             headers={"WWW-Authenticate": "Bearer"},
         )
-        await refusal.response()(scope, receive, send)
+        await refusal.response(scope["path"])(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        is_right = hmac.compare_digest(_digest(key.strip()), self._digest)
-        return is_right and scheme.lower() == b"bearer"
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = bearer if scheme.lower() == b"bearer" else None, headers.get(b"x-api-key")
+        digests = (_digest(key.strip()) for key in keys if key is not None)
+        return any(hmac.compare_digest(digest, self._digest) for digest in digests)
 
 
 def _digest(key: bytes) -> bytes:
     """Digests have one length, so comparing them does not even reveal the key's."""
     return hashlib.sha256(key).digest()
+
+
+class AllowOrigins(CORSMiddleware):
+    def __init__(self, app: ASGIApp, origins: Sequence[str]) -> None:
+        exposed = ["Retry-After", "X-Request-Id"]
+        super().__init__(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
+
+    def preflight_response(self, request_headers: Headers) -> Response:
+        if self.is_allowed_origin(origin := request_headers["origin"]):
+            return super().preflight_response(request_headers)
+        message = f"a page at {brief(origin)} may not call this server; add it to --allowed-origins"
+        _log.warning("%s", message)  # a browser shows nobody the answer to a preflight
+        return ApiError(message).response()
 
 
 class LogRequests:

@@ -1,18 +1,18 @@
 """`/v1/responses`, which keeps nothing between requests."""
 
-import functools
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta, TokenLogprobs
-from forerun.server import logprobs
-from forerun.server.builder import ResponseBuilder, Usage, event
+from forerun.server.builder import ResponseBuilder, Usage, named_event
 from forerun.server.conversation import TurnReader
 from forerun.server.errors import ApiError
-from forerun.server.response_items import Answer, Call, OutputItem, Thought
+from forerun.server.logprobs import Scores
+from forerun.server.response_items import Answer, OutputItem, Thought, call
+from forerun.server.response_tools import Target
 from forerun.server.responses_request import ResponseRequest
 from forerun.server.wire import Json
 from forerun.text import Tokenizer
@@ -38,15 +38,11 @@ class _Scored(NamedTuple):
 
 
 def prepare(body: ResponseRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
-    request, plan = body.prepare_turn(
-        processor,
-        body.messages(),
-        body.toolbox(),
-        body.reasoning.effort if body.reasoning else None,
-        max_tokens=body.max_output_tokens,
-        logprobs=body.alternatives(),
-    )
-    return ResponsesBuilder(body, request, plan, processor.tokenizer, model)
+    tools = body.offered()
+    plan = body.plan(processor.tokenizer, [tool for _, tool in tools])
+    request = body.prepare_turn(processor, plan, logprobs=body.alternatives())
+    targets = {tool.name: target for target, tool in tools}
+    return ResponsesBuilder(body, request, plan, targets, processor.tokenizer, model)
 
 
 class ResponsesBuilder(ResponseBuilder):
@@ -57,13 +53,14 @@ class ResponsesBuilder(ResponseBuilder):
         body: ResponseRequest,
         request: Request,
         plan: ChatPlan,
+        targets: Mapping[str, Target],
         tokenizer: Tokenizer,
         model: str,
     ) -> None:
         super().__init__("resp_", body, [request])
-        top = request.params.logprobs or 0
-        self._entries = functools.partial(logprobs.entries, tokenizer, top=top)
-        self._reader = TurnReader(plan)
+        self._entries = Scores.of(tokenizer, request.params).entries
+        self._reader = TurnReader(plan, body)
+        self._targets = targets
         self._items: list[OutputItem] = []
         self._unsent: list[_Scored] = []  # tokens whose text is still held back
         self._status = "in_progress"
@@ -84,6 +81,9 @@ class ResponsesBuilder(ResponseBuilder):
 
     def begin(self) -> Iterable[str]:
         return itertools.chain(self._announce("created"), self._announce("in_progress"))
+
+    def keep_alive(self) -> Iterable[str]:
+        return self._announce("in_progress")  # a comment would not reset Codex's idle timer
 
     def push(self, delta: Delta) -> Iterator[str]:
         return self._frame(self._events(delta))
@@ -117,14 +117,15 @@ class ResponsesBuilder(ResponseBuilder):
         scored, self._unsent = self._unsent, []
         last, index = self._items[-1] if self._items else None, len(self._items)
         if isinstance(news, CallStart):
-            yield from self._open(Call(index, news.name))
+            target = self._targets.get(news.name, Target("function", news.name))
+            yield from self._open(call(index, target))
             return
         if isinstance(news, Content) and not isinstance(last, Answer):
             scored = _without_markup(scored, news.text)
             yield from self._open(Answer(index, self._entries))
         elif isinstance(news, Reasoning) and not isinstance(last, Thought):
             yield from self._open(Thought(index))
-        yield self._items[-1].extend(news.text, [each.scores for each in scored])
+        yield from self._items[-1].extend(news.text, [each.scores for each in scored])
 
     def _open(self, item: OutputItem) -> list[Json]:
         closing = self._items[-1].close("completed") if self._items else []
@@ -146,8 +147,7 @@ class ResponsesBuilder(ResponseBuilder):
 
     def _frame(self, events: Iterable[Json]) -> Iterator[str]:
         for each in events:
-            yield f"event: {each['type']}\n"
-            yield from event(each | {"sequence_number": next(self._numbers)})
+            yield from named_event(each | {"sequence_number": next(self._numbers)})
 
 
 def _without_markup(scored: list[_Scored], opening: str) -> list[_Scored]:

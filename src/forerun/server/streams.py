@@ -65,8 +65,10 @@ class Stream:
                 raise StopAsyncIteration
             self._arrived.clear()
             self._is_awaited = True
-            await self._arrived.wait()
-            self._is_awaited = False
+            try:
+                await self._arrived.wait()
+            finally:  # the wait may be cancelled, and begun again
+                self._is_awaited = False
         if self._paused:
             self._paused = False
             self._dispatcher.resume(self.ids)

@@ -1,22 +1,25 @@
-"""`/tokenize` and `/detokenize`, in vLLM's form."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, for the clients of vLLM and llama.cpp."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import contextlib
+from typing import ClassVar
 
 from forerun.config.checks import brief
 from forerun.engine.request import InputProcessor
-from forerun.server import limits, logprobs
+from forerun.errors import ModelError
+from forerun.server import logprobs
 from forerun.server.chat_request import ChatToolChoice, ChatTools, Messages, toolbox_of
-from forerun.server.conversation import CHAT_UNSUPPORTED, ToolMode
-from forerun.server.errors import ApiError
+from forerun.server.conversation import ToolMode
+from forerun.server.errors import ApiError, blaming, check_tokenizable
 from forerun.server.fields import Many
-from forerun.server.options import Addressed, blaming
+from forerun.server.foreign import IN_CONVERSATIONS, Unsupported
+from forerun.server.options import Addressed
 from forerun.server.wire import Json
+from forerun.text import Tokenizer
 from forerun.text.tools import Effort, plan_chat
 
 
 class TokenizeRequest(Addressed):
-    unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = CHAT_UNSUPPORTED
+    unsupported: ClassVar[Unsupported] = {**IN_CONVERSATIONS, "with_pieces": (False,)}
 
     prompt: str | None = None
     messages: Messages | None = None
@@ -26,7 +29,10 @@ class TokenizeRequest(Addressed):
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None
+    continue_final_message: bool | None = None
     return_token_strs: bool | None = None
+    content: str | None = None  # llama.cpp's, with the next
+    add_special: bool | None = None
 
 
 class DetokenizeRequest(Addressed):
@@ -34,15 +40,15 @@ class DetokenizeRequest(Addressed):
 
 
 def tokenize(body: TokenizeRequest, processor: InputProcessor) -> Json:
+    if body.content is not None and body.prompt is None and body.messages is None:
+        body.prompt, body.add_special_tokens = body.content, bool(body.add_special)
     if (body.prompt is None) == (body.messages is None):
         raise ApiError("give either prompt or messages", "prompt")
     field = "messages" if body.prompt is None else "prompt"
     with blaming(field):
         text = _chat_prompt(body, processor) if body.prompt is None else body.prompt
     # Not `InputProcessor.encode`: a client counts tokens to learn by how much a text is too long.
-    if len(text) > limits.MAX_TOKENIZED_CHARACTERS:
-        most = limits.MAX_TOKENIZED_CHARACTERS
-        raise ApiError(f"{field}: the text has more than {most} characters", field)
+    check_tokenizable(field, len(text))
     asked = body.add_special_tokens
     ids = processor.tokenizer.encode(text, field == "prompt" if asked is None else asked)
     counted: Json = {"count": len(ids), "max_model_len": processor.max_len, "tokens": ids}
@@ -56,7 +62,15 @@ def detokenize(body: DetokenizeRequest, processor: InputProcessor) -> Json:
         if not 0 <= id < processor.vocab_size:
             outside = f"outside the vocabulary of {processor.vocab_size}"
             raise ApiError(f"tokens: token id {brief(id)} is {outside}", "tokens")
-    return {"prompt": "".join(logprobs.spell_out(processor.tokenizer, body.tokens))}
+    text = "".join(logprobs.spell_out(processor.tokenizer, body.tokens))
+    return {"prompt": text, "content": text}
+
+
+def describe(tokenizer: Tokenizer) -> Json:
+    described = {"tokenizer_class": tokenizer.published_class, **tokenizer.named_tokens}
+    with contextlib.suppress(ModelError):
+        described["chat_template"] = tokenizer.template.source(with_tools=False)
+    return described
 
 
 def _chat_prompt(body: TokenizeRequest, processor: InputProcessor) -> str:
@@ -69,4 +83,5 @@ def _chat_prompt(body: TokenizeRequest, processor: InputProcessor) -> str:
         template_kwargs=body.chat_template_kwargs,
         effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt is not False,
+        continue_final_message=bool(body.continue_final_message),
     ).prompt

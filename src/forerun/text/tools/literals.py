@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.text.lark import json_rule
+from forerun.text.schemas import compile_problem
 from forerun.text.tools.json_reader import parse_json
 from forerun.text.tools.rules import Rules, one_of, quote
-from forerun.text.tools.tool import compile_problem, standalone
+from forerun.text.tools.tool import standalone
 from forerun.text.tools.values import branches_of, type_of, types_of
 
 CONSTANTS = (True, False, None)

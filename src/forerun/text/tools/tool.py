@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import OptionError
-from forerun.text.lark import json_rule
+from forerun.text.schemas import compile_problem, relaxed
 
 # Wider than OpenAI's rule, as MCP servers use dots and slashes. No format has to escape these.
 NAME_CHARACTER = r"[\w.:/-]"
@@ -65,7 +65,7 @@ def enforceable_schema(tool: Tool) -> dict[str, Any]:
         return schema
     if tool.strict:
         raise OptionError(f"the schema of {tool.name!r} cannot be enforced: {problem}", "tools")
-    lenient = schema | {"x-guidance": {"lenient": True}}
+    lenient = relaxed(schema)
     return lenient if compile_problem(lenient) is None else {"type": "object"}
 
 
@@ -77,16 +77,6 @@ def _closed(schema: dict[str, Any]) -> dict[str, Any]:
     if SHAPING_KEYWORDS & schema.keys() or any(str(key) not in listed for key in required):
         return schema
     return schema | {"additionalProperties": schema.get("additionalProperties", False)}
-
-
-def compile_problem(schema: Mapping[str, Any]) -> str | None:
-    from llguidance import LLMatcher
-
-    try:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {json_rule(schema)}")
-    except ValueError as error:
-        failed, messages = True, [str(error)]
-    return messages[0].splitlines()[0][:300] if failed else None
 
 
 def resolve(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from forerun.text.lark import json_rule
+from forerun.text.schemas import compile_problem
 from forerun.text.tools.literals import literal_rule
 from forerun.text.tools.rules import Rules, one_of, quote
-from forerun.text.tools.tool import compile_problem, resolve, standalone
+from forerun.text.tools.tool import resolve, standalone
 from forerun.text.tools.values import branches_of, demands_of
 
 QUOTE = '<|"|>'

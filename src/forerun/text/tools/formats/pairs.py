@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from forerun.errors import OptionError
+from forerun.text.schemas import compile_problem
 from forerun.text.tools.cursor import Cursor, Reading, Sink
 from forerun.text.tools.formats.base import Callables, Format
 from forerun.text.tools.reply import Reply
 from forerun.text.tools.rules import Rules
-from forerun.text.tools.tool import SHAPING_KEYWORDS, compile_problem, resolve, standalone
+from forerun.text.tools.tool import SHAPING_KEYWORDS, resolve, standalone
 from forerun.text.tools.values import keys_of, property_of
 
 
