@@ -1,5 +1,6 @@
 """Chat templates, rendered in the dialect of Jinja that transformers defines."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Mapping, Sequence
@@ -43,17 +44,29 @@ class ChatTemplate:
         """The text of the template that `render` would use."""
         return self._select(with_tools)[0]
 
+    def all_sources(self) -> str:
+        """The text of the templates that can be used, if any."""
+        texts = []
+        for with_tools in False, True:
+            with contextlib.suppress(ModelError):
+                texts.append(self.source(with_tools))
+        return "\n".join(texts)
+
     def render(self, messages: object, variables: Mapping[str, Any]) -> str:
         source, template = self._select(variables.get("tools") is not None)
         turns = read_messages(messages)
+        takes = functools.partial(self._takes, template)
         for turn in turns:
             # OpenAI's newer name for the system role, which few templates know.
-            if turn["role"] == "developer" and "developer" not in source:
+            if turn["role"] == "developer" and (
+                "developer" not in source
+                or (takes("system", "user") and not takes("developer", "user"))
+            ):
                 turn["role"] = "system"
             for sign, name in _REASONING_NAMES.items():
                 if "reasoning_content" in turn and sign in source:
                     turn.setdefault(name, turn["reasoning_content"])
-        turns = fit_roles(turns, functools.partial(self._takes, template))
+        turns = fit_roles(turns, takes)
         try:
             return template.render(
                 {**self._defaults, **self.default_kwargs, **variables, "messages": turns}
@@ -71,7 +84,9 @@ class ChatTemplate:
             texts = [f"probe {at}." for at in range(len(roles))]
             turns = [{"role": it, "content": text} for it, text in zip(roles, texts, strict=True)]
             try:
-                prompt = template.render({**self._defaults, "messages": turns})
+                prompt = template.render(
+                    {**self._defaults, **self.default_kwargs, "messages": turns}
+                )
             except Exception:
                 prompt = ""
             self._probed[template, roles] = all(text in prompt for text in texts)
@@ -111,7 +126,8 @@ def _read_message(message: object, where: str) -> dict[str, Any]:
     if (meant := turn["role"].lower().strip(" .:\t\r\n")) in _ROLES and meant != turn["role"]:
         raise PromptError(f"{where} has the role {turn['role']!r}; write {meant!r}")
     if isinstance(turn.get("reasoning"), str):  # vLLM's and OpenRouter's name for it
-        turn.setdefault("reasoning_content", turn["reasoning"])
+        thought = turn.pop("reasoning")
+        turn["reasoning_content"] = turn.get("reasoning_content") or thought
     may_be_silent = turn.get("tool_calls") or turn.get("reasoning_content")
     content = turn.get("content", "" if may_be_silent else turn.get("refusal"))
     if isinstance(content, list | tuple):

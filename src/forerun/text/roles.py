@@ -19,9 +19,11 @@ def fit_roles(turns: list[Turn], takes: Callable[..., bool]) -> list[Turn]:
     if count > 1 and not takes(*roles, "user") and takes(roles[0], "user"):
         leading = [_joined(leading)]
     present = {turn["role"] for turn in rest}.intersection(INSTRUCTING)
-    lost = {role for role in present if not takes("user", "assistant", role, "user")}
-    if lost and takes("user", "assistant", "user"):
-        rest = join_users([it | {"role": "user"} if it["role"] in lost else it for it in rest])
+    # A template may keep only the last instructions, so the probe has the first ones too.
+    start = [role for role in roles[:1] if present and takes(role, "user")] + ["user", "assistant"]
+    lost = {role for role in present if not takes(*start, role, "user")}
+    if lost and takes(*start, "user"):
+        rest = _as_users(rest, lost)
     return leading + rest
 
 
@@ -32,6 +34,16 @@ def join_users(turns: list[Turn]) -> list[Turn]:
         own = list(run)
         joined += [_joined(own)] if role == "user" else own
     return joined
+
+
+def _as_users(turns: list[Turn], roles: set[str]) -> list[Turn]:
+    """Each joins the user's messages beside it, as many templates demand that roles alternate."""
+    fitted: list[Turn] = []
+    for _, run in itertools.groupby(turns, lambda turn: turn["role"] in {"user", *roles}):
+        own = list(run)
+        is_mixed = any(turn["role"] in roles for turn in own)
+        fitted += [_joined(own) | {"role": "user"}] if is_mixed else own
+    return fitted
 
 
 def _joined(turns: list[Turn]) -> Turn:

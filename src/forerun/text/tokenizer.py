@@ -1,7 +1,6 @@
 """A model's tokenizer: its tokenizer.json, and the tokens that its other files add."""
 
 import functools
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,12 +11,11 @@ import tokenizers
 from forerun.errors import ModelError, PromptError
 from forerun.text.added_tokens import AddedTokens
 from forerun.text.chat import ChatTemplate, read_messages
-from forerun.text.controls import MARK, ChatText, Controls
+from forerun.text.controls import ChatText, Controls, chat_text
 from forerun.text.roles import Turn
 
 # Each thread has a cache. The library's 10,000 words take 4 MB in each, and are no quicker.
 _CACHED_WORDS = 256
-_TRUSTED = ("system", "developer", "assistant")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
@@ -71,7 +69,7 @@ class Tokenizer:
 
     @functools.cached_property
     def controls(self) -> Controls:
-        return Controls(self._backend)
+        return Controls(self._backend, self.template.all_sources())
 
     def definition(self) -> str:
         return str(self._backend.to_str())
@@ -94,13 +92,13 @@ class Tokenizer:
         # Only the batch calls release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids = list(encoding.ids)
-        if isinstance(text, ChatText) and not add_special_tokens:
-            return self.controls.unforged(ids, text.marked)
+        if isinstance(text, ChatText):
+            return self.controls.unforged(ids, text, add_special_tokens)
         return ids
 
     def encode_literally(self, text: str) -> list[int]:
         """With no control token, whatever the text spells."""
-        return self.controls.unforged(self.encode(text, False), self.controls.mark(text))
+        return self.encode(self.controls.literal(text), False)
 
     def render_chat(
         self,
@@ -118,16 +116,10 @@ class Tokenizer:
         plain = render(turns)
         if self._trusts_messages:
             return plain
-        marked = [self._marked(it) if it["role"] not in _TRUSTED else it for it in turns]
-        if marked == turns:
-            return plain
-        text = ChatText(plain)
-        text.marked = render(marked).replace(json.dumps(MARK)[1:-1], MARK)
-        return text
-
-    def _marked(self, turn: Turn) -> Turn:
-        texts = {key: it for key, it in turn.items() if isinstance(it, str) and key != "role"}
-        return turn | {key: self.controls.mark(text) for key, text in texts.items()}
+        marked = list(map(self.controls.marked, turns))
+        if marked != turns:
+            return chat_text(plain, render(marked))
+        return chat_text(plain, plain) if self.controls.can_be_disguised else plain
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens. Broken characters become U+FFFD."""

@@ -28,6 +28,7 @@ class Layout:
     must_call: bool
     many_calls: bool
     exact_answer: bool  # an answer follows the caller's constraint, to the character
+    continues: bool = False  # the reply goes on with a message, so its first space counts
 
     @property
     def is_plain(self) -> bool:

@@ -65,7 +65,7 @@ def text_as_reasoning(turn: Turn) -> Turn:
     if "tool_calls" not in turn or not turn["content"]:
         return turn
     turn = dict(turn)
-    thoughts = [turn.pop(key, None) for key in ("reasoning_content", "reasoning", "thinking")]
+    thoughts = [turn.pop(key, None) for key in ("reasoning_content", "thinking")]
     thought = next((f"{each}\n\n" for each in thoughts if each), "")
     return turn | {"content": "", "reasoning_content": thought + turn["content"]}
 

@@ -15,6 +15,7 @@ class ReplyParser:
         self._think, self._think_end = layout.format.thought_tags
         self._cursor = Cursor()
         self._reply = Reply(layout.tools, layout.constrains_calls)
+        self._reply.thought.keep_leading = layout.continues and layout.thinking is Thinking.BEGUN
         is_exact = layout.exact_answer and not layout.must_call
         if isinstance(self._format, Framed):
             self._reading = self._format.read_reply(self._cursor, self._reply, is_exact)

@@ -14,6 +14,7 @@ from forerun.text.tools.formats.generic import Generic
 from forerun.text.tools.grammar import Layout, Thinking, reply_constraint
 from forerun.text.tools.history import read_history
 from forerun.text.tools.parser import ReplyParser
+from forerun.text.tools.prefill import left_open, thinking_after
 from forerun.text.tools.tool import Tool, check_tools
 
 ToolChoice = Literal["auto", "none", "required"] | Tool
@@ -24,7 +25,9 @@ _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "custom_tools", "add_generation_prompt"}
     | {"chat_template", "continue_final_message", "tokenize"}
 )
-_END = "FORERUN_END_OF_MESSAGE"
+# What templates call the switch for thinking, and the level of effort.
+_SWITCHES = ("enable_thinking", "thinking")
+_LEVELS = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,7 @@ def plan_chat(
     call_format = recognise(source, tokenizer.architecture)
 
     def render(turns: list[Turn], level: Effort | None, generation_prompt: bool) -> str:
-        given = {
-            **tokenizer.template.default_kwargs,
-            **_effort_variables(effort, level),
-            **variables,
-        }
+        given = {**tokenizer.template.default_kwargs, **_effort_variables(effort, level, variables)}
         own = {**call_format.variables(given), "add_generation_prompt": generation_prompt}
         return call_format.prompt(
             lambda turns, declared: tokenizer.template.render(turns, own | {"tools": declared}),
@@ -82,19 +81,23 @@ def plan_chat(
     def text(level: Effort | None) -> str:
         def whole(turns: list[Turn]) -> str:
             if continue_final_message:
-                return _left_open(turns, lambda turns: render(turns, level, False))
+                return left_open(call_format, turns, lambda turns, ask: render(turns, level, ask))
             return render(turns, level, add_generation_prompt)
 
         return tokenizer.chat_text(turns, whole)
 
-    level, prompt = _at_nearest_level(effort if "reasoning_effort" in source else None, text)
+    has_levels = any(name in source for name in _LEVELS)
+    level, prompt = _at_nearest_level(effort if has_levels else None, text)
     if continue_final_message:
-        if must_call:
-            raise OptionError("a reply that is already begun cannot be made a call", "tool_choice")
-        if isinstance(call_format, Framed):  # the prompt ends within the answer's frame
-            call_format, callable_tools = Generic(), ()
-        opened, closed = map(turns[-1]["content"].rfind, call_format.thought_tags)
-        thinking = Thinking.BEGUN if opened > closed else Thinking.NONE
+        thinking = thinking_after(call_format, turns[-1], source, prompt)
+        if thinking is Thinking.NONE:  # the prompt ends within the answer, and any frame of it
+            if must_call:
+                message = "an answer that is already begun cannot be made a call"
+                raise OptionError(message, "tool_choice")
+            if isinstance(call_format, Framed):
+                call_format, callable_tools = Generic(), ()
+            elif call_format.answer_tags and output is not None:
+                call_format = Generic()
     else:
         thinking = _thinking(call_format, source, prompt, lambda: render(turns, level, False))
         is_free = output is None and not must_call
@@ -107,6 +110,7 @@ def plan_chat(
         must_call=must_call,
         many_calls=parallel and not isinstance(tool_choice, Tool),
         exact_answer=output is not None,
+        continues=continue_final_message,
     )
     ids = {tag: id for tag in layout.tags if (id := tokenizer.special_id(tag)) is not None}
     return ChatPlan(prompt, reply_constraint(layout, output, ids), frozenset(ids.values()), layout)
@@ -124,10 +128,18 @@ def _choose(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
     return () if choice == "none" else tools
 
 
-def _effort_variables(effort: Effort | None, level: Effort | None) -> dict[str, Any]:
-    """OpenAI's default, medium, leaves it to the template whether to think."""
-    switch = {} if effort in (None, "medium") else {"enable_thinking": effort != "none"}
-    return switch | ({"reasoning_effort": level} if level else {})
+def _effort_variables(
+    effort: Effort | None, level: Effort | None, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Adds to those `given`, which win under any name. OpenAI's default, medium, leaves it to the
+    template whether to think."""
+    switch = None if effort in (None, "medium") else effort != "none"
+    variables: dict[str, Any] = {}
+    for names, value in (_SWITCHES, switch), (_LEVELS, level):
+        if value is not None:
+            chosen = next((given[name] for name in names if name in given), value)
+            variables |= dict.fromkeys(names, chosen)
+    return variables | given
 
 
 def _at_nearest_level(
@@ -144,19 +156,6 @@ def _at_nearest_level(
         with contextlib.suppress(PromptError):
             return level, text(level)
     return None, fallback
-
-
-def _left_open(turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
-    """The prompt up to the end of the last message's text, trimmed if the template trims it."""
-    *earlier, last = turns
-    if "tool_calls" in last:
-        raise PromptError("a message that has tool_calls cannot be continued")
-    prompt, found, rest = render(
-        [*earlier, last | {"content": f"{last['content']}{_END} "}]
-    ).rpartition(_END)
-    if not found:
-        raise PromptError("the chat template leaves out the message that is to be continued")
-    return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
 def _thinking(
