@@ -83,11 +83,7 @@ class Sampler:
         verdict = self._verdict or budget.verdict([*tokens, *path])
         if verdict and verdict.position <= len(tokens):
             self._verdict = verdict
-        if not (verdict and verdict.closes):
-            return None
-        done, tag = position - verdict.position, budget.closing_ids
-        is_due = 0 <= done < len(tag) and [*tokens, *path][verdict.position :] == tag[:done]
-        return tag[done] if is_due else None
+        return budget.forced(verdict, tokens, path) if verdict else None
 
     def _only(self, token: int, allowed: NDArray[np.uint32] | None) -> NDArray[np.uint32] | None:
         """The budget gives way to a grammar that has no place for the tag."""

@@ -38,6 +38,7 @@ class Format(ABC):
     break_before_calls = False  # even where the prompt has closed the thought
     call_ends_thought = False  # otherwise a call in a thought is a part of it
     answer_tags: tuple[str, str] | None = None  # around the text of an answer
+    later_thought = ""  # what opens a thought in mid-reply, where there can be several
 
     def prompt(
         self, render: Render, turns: list[Turn], tools: Sequence[Tool], must_call: Sequence[Tool]
@@ -49,7 +50,9 @@ class Format(ABC):
     def thought_bounds(self) -> tuple[str, ...]:
         """What opens a thought, what closes it, and whatever else ends it."""
         opening, closing = self.thought_tags
-        calls = [self.opener] if self.call_ends_thought else []
+        # The opener alone may be only spoken of.
+        inner = self.inner_opener or ""
+        calls = [f"{self.opener}\n{inner}", inner] if self.call_ends_thought else []
         return opening + self.thought_label, closing, *calls
 
     def variables(self, given: Mapping[str, Any]) -> Mapping[str, Any]:

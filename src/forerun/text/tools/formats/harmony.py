@@ -30,6 +30,7 @@ _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hig
 class Harmony(Framed):
     opener = _CHANNEL
     inner_tags = _TAGS
+    later_thought = f"{_START}assistant{_CHANNEL}analysis{_MESSAGE}"
 
     def prompt(
         self, render: Render, turns: list[Turn], tools: Sequence[Tool], must_call: Sequence[Tool]
