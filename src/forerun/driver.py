@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FrameType
 
 from forerun.config import EngineConfig
+from forerun.config.defaults import Defaults
+from forerun.config.foreign.names import explaining_name
 from forerun.engine.engine import Event
 from forerun.engine.loading import load_engine
 from forerun.engine.loop import EngineLoop
@@ -17,6 +19,7 @@ from forerun.errors import ForerunError
 from forerun.models.weights import Progress
 from forerun.outputs import Delta
 
+CLOSED = "the LLM is closed; make a new one"
 _INTERRUPTS = (signal.SIGINT, signal.SIGALRM, signal.SIGTERM)
 
 OnFailure = Callable[[int, ForerunError], None]
@@ -53,14 +56,29 @@ class _Interrupt(BaseException):
 class Driver:
     """Runs that overlap, in one thread or several, share their steps as one batch."""
 
-    def __init__(self, config: EngineConfig, on_load: Progress | None = None) -> None:
-        self.engine, self.processor = load_engine(config, on_load)
+    def __init__(
+        self,
+        config: EngineConfig,
+        on_load: Progress | None = None,
+        defaults: Defaults | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        with explaining_name(config.model):
+            self.engine, processor = load_engine(config, on_load, chat_template)
+        self.processor = processor.with_defaults(defaults or Defaults())
         self.prepare = self.processor.prepare
         self.isa = self.engine.runner.backend.isa
         self._max_open = 2 * config.max_num_seqs
         self._lock = threading.Lock()
         self._ids = itertools.count()
         self._loop = EngineLoop(self.engine)
+        self._is_closed = False
+
+    def close(self) -> None:
+        """Waits for a step in progress. A run that is still open raises at its next one."""
+        with self._exclusive():
+            self._is_closed = True
+            self.engine.close()
 
     def run(
         self, requests: Iterable[Request], on_failure: OnFailure | None = None
@@ -75,6 +93,8 @@ class Driver:
 
         def poll() -> Iterator[Event]:
             with self._exclusive():
+                if self._is_closed:
+                    raise ForerunError(CLOSED)
                 if not inbox:
                     self._loop.step()
             while inbox:
@@ -97,7 +117,8 @@ class Driver:
     def _exclusive(self) -> Iterator[None]:
         """Sole use of the loop, with its commands carried out."""
         with self._lock, self._interrupts_held():
-            self._loop.run_commands()
+            if not self._is_closed:
+                self._loop.run_commands()
             yield
 
     @contextlib.contextmanager

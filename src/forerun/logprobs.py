@@ -1,9 +1,10 @@
 """Logprobs as the engine gives them, packed, and as the API returns them, in dictionaries."""
 
 import dataclasses
+import functools
 import itertools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from forerun.outputs import Delta, Logprob, TokenLogprobs
 
@@ -43,7 +44,7 @@ class PackedLogprobs(Mapping[int, Logprob]):
         raise KeyError(token)
 
     def __repr__(self) -> str:
-        return repr(_unpacked(self))
+        return repr(list(self.entries()))
 
 
 def packed(scores: TokenLogprobs) -> PackedLogprobs:
@@ -62,17 +63,18 @@ class Unpacker:
     """Gives deltas their dictionaries, and a result the logprobs of all its deltas. The engine
     keeps none, so that a stream takes no memory for what it has sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, spell: Callable[[int], str | None] = lambda _: None) -> None:
+        self._spell = functools.cache(spell)
         self._replies: dict[tuple[int, int], list[TokenLogprobs]] = {}
         self._prompts: dict[int, list[TokenLogprobs | None]] = {}
 
     def __call__(self, delta: Delta) -> Delta:
         id, result = delta.prompt_index, delta.result
         if delta.prompt_logprobs and id not in self._prompts:
-            self._prompts[id] = [each and _unpacked(each) for each in delta.prompt_logprobs]
+            self._prompts[id] = [each and self._unpack(each) for each in delta.prompt_logprobs]
         if delta.logprobs is None and id not in self._prompts:
             return delta
-        logprobs = None if delta.logprobs is None else list(map(_unpacked, delta.logprobs))
+        logprobs = None if delta.logprobs is None else list(map(self._unpack, delta.logprobs))
         if logprobs is not None:
             self._replies.setdefault((id, delta.index), []).extend(logprobs)
         prompt = delta.prompt_logprobs and self._prompts[id]
@@ -85,6 +87,6 @@ class Unpacker:
             result = dataclasses.replace(result, outputs=outputs, prompt_logprobs=whole)
         return dataclasses.replace(delta, logprobs=logprobs, prompt_logprobs=prompt, result=result)
 
-
-def _unpacked(scores: TokenLogprobs) -> TokenLogprobs:
-    return {token: Logprob(value, rank) for token, value, rank in packed(scores).entries()}
+    def _unpack(self, scores: TokenLogprobs) -> TokenLogprobs:
+        entries = packed(scores).entries()
+        return {token: Logprob(value, rank, self._spell(token)) for token, value, rank in entries}

@@ -1,5 +1,6 @@
 """What generation returns."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +14,7 @@ class Logprob:
 
     logprob: float
     rank: int
+    decoded_token: str | None = field(default=None, compare=False)
 
 
 TokenLogprobs = Mapping[int, Logprob]  # a dict, in all that `LLM` returns
@@ -62,6 +64,14 @@ class CompletionOutput:
     finish_reason: FinishReason
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
 
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum over its tokens, if logprobs were asked for."""
+        if self.logprobs is None:
+            return None
+        pairs = zip(self.token_ids, self.logprobs, strict=True)
+        return math.fsum(scores[token].logprob for token, scores in pairs)
+
 
 @dataclass(frozen=True, slots=True)
 class RequestOutput:
@@ -69,6 +79,17 @@ class RequestOutput:
     prompt_logprobs: list[TokenLogprobs | None] | None  # None for the first token
     outputs: list[CompletionOutput]
     metrics: Metrics
+    prompt: str | None = field(default=None, compare=False)  # for a chat, what its template wrote
+    request_id: str = field(default="", compare=False)
+
+    @property
+    def finished(self) -> bool:
+        """vLLM's scripts ask, since its results can be partial."""
+        return True
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return self.metrics.cached_tokens
 
 
 @dataclass(frozen=True, slots=True)

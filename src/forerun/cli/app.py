@@ -1,18 +1,19 @@
 """The table of commands, and the one place where an error becomes a line and an exit status."""
 
 import signal
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
 
-from forerun.cli import flags, prompts, terminal
+from forerun.cli import flags, pasted, prompts, terminal
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.check_backend import check_backend
 from forerun.cli.generate import generate
 from forerun.cli.serve import serve
 from forerun.cli.train_head import train_head
+from forerun.config.defaults import Defaults
 from forerun.errors import ForerunError, OptionError
 
 FAILED = 1
@@ -25,10 +26,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(flags.expand(generate))
-app.command()(flags.expand(chat))
-app.command()(flags.expand(serve))
-app.command()(flags.expand(bench))
+_ENGINE_COMMANDS: dict[str, Callable[..., None]] = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "bench": bench,
+}
+for _command in _ENGINE_COMMANDS.values():
+    app.command()(flags.expand(_command))
 app.command()(train_head)
 app.command()(check_backend)
 
@@ -66,8 +71,13 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status. KeyboardInterrupt passes through."""
     command = typer.main.get_command(app)
     try:
-        with command.make_context("forerun", list(arguments) or ["--help"]) as context:
+        line, defaults = _rewritten(command, arguments)
+        with command.make_context("forerun", line or ["--help"], obj=defaults) as context:
             command.invoke(context)
+    except pasted.Refused as refused:
+        for refusal in refused.args:
+            terminal.error(flags.reword(refusal))
+        return MISUSED
     except typer.Exit as stop:
         return stop.exit_code
     except typer.TyperException as error:
@@ -84,6 +94,20 @@ def run(arguments: Sequence[str]) -> int:
     except MemoryError:
         return _fail("out of memory; try --quantization or a smaller --kv-cache-tokens", FAILED)
     return 0
+
+
+def _rewritten(root: Any, arguments: Sequence[str]) -> tuple[list[str], Defaults]:
+    """The commands that run an engine take other engines' flags too."""
+    if not arguments or (name := arguments[0]) not in _ENGINE_COMMANDS:
+        return list(arguments), Defaults()
+    own = {"-h": False, "--help": False}
+    for parameter in root.commands[name].params:
+        if parameter.param_type_name == "option":
+            own |= dict.fromkeys(parameter.opts + parameter.secondary_opts, not parameter.is_flag)
+    line, defaults, notices = pasted.rewrite(name, own, arguments[1:])
+    for notice in notices:
+        terminal.note(notice)
+    return [name, *line], defaults
 
 
 def _fail(message: str, status: int) -> int:

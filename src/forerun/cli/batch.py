@@ -8,7 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, TextIO
 
 from forerun.cli import jsontext, results, rows, terminal
@@ -18,6 +18,7 @@ from forerun.cli.resuming import Journal, Origin
 from forerun.cli.saving import ResultFile
 from forerun.cli.tasks import PromptTask, Task
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.defaults import Defaults
 from forerun.errors import ForerunError, OptionError
 from forerun.outputs import Metrics
 
@@ -32,6 +33,7 @@ MAX_UNWRITTEN = 4096
 
 def run(
     config: EngineConfig,
+    defaults: Defaults,
     scale: Scale | None,
     params: SamplingParams,
     framing: Framing,
@@ -52,9 +54,9 @@ def run(
         is_shown, journal = not output.isatty(), None
         if target != "-" and stat.S_ISREG(written.st_mode):
             saved = files.enter_context(closing(ResultFile(output)))
-            journal = Journal(saved, config, params, framing, lines)
+            journal = Journal(saved, config, defaults, params, framing, lines)
         # Replicas end before the journal does, so that Ctrl-C while they stop costs no row.
-        with scale.driver(config) if scale else nullcontext(load(config)) as driver:
+        with (scale.driver if scale else load)(config, defaults) as driver:
             # A flag that this model refuses is one error, not one in every row.
             driver.processor.prepare({"prompt_token_ids": [0]}, params)
             if journal:

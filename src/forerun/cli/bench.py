@@ -13,6 +13,7 @@ from forerun.cli.prompts import Framing
 from forerun.cli.rows import Case, read_cases
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import brief, integer
+from forerun.config.defaults import Defaults
 from forerun.errors import OptionError, PromptError, needing_extra
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ MAX_TOKENS = 96
 def bench(
     params: SamplingParams,
     config: EngineConfig,
+    defaults: Defaults,
     prompts: Annotated[
         str | None,
         typer.Option(
@@ -63,14 +65,14 @@ def bench(
     cases = read_cases(
         str(OWN_PROMPTS) if prompts is None else prompts, params, Framing(None, raw)
     )[:limit]
-    driver = load(config)
-    report = {
-        "model": config.model,
-        "quantization": config.quantization,
-        "isa": driver.isa,
-        "concurrency": concurrency,
-        **_measure(driver, _distinct_requests(driver, cases), concurrency),
-    }
+    with load(config, defaults) as driver:
+        report = {
+            "model": config.model,
+            "quantization": config.quantization,
+            "isa": driver.isa,
+            "concurrency": concurrency,
+            **_measure(driver, _distinct_requests(driver, cases), concurrency),
+        }
     from forerun.bench.report import render
 
     terminal.write(jsontext.line(report) if as_json else render(report))

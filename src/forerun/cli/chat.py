@@ -1,8 +1,10 @@
 """`forerun chat`."""
 
+import dataclasses
 import re
 import sys
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -11,7 +13,11 @@ from forerun.cli.loading import load
 from forerun.cli.printer import ReplyPrinter
 from forerun.cli.prompts import Framing, Message, require_text, require_utf8
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.defaults import Defaults
 from forerun.errors import ContextError, PromptError
+
+if TYPE_CHECKING:
+    from forerun.driver import Driver
 
 COMMANDS = "/clear starts over, and /exit or Ctrl-D ends the chat"
 
@@ -19,13 +25,21 @@ COMMANDS = "/clear starts over, and /exit or Ctrl-D ends the chat"
 def chat(
     params: SamplingParams,
     config: EngineConfig,
+    defaults: Defaults,
     system: flags.System = None,
+    thinking: flags.Thinking = None,
     as_json: flags.AsJson = False,
     show_drafts: flags.ShowDrafts = False,
 ) -> None:
     """Hold a conversation, one line to a turn."""
     framing = Framing(system)
-    driver = load(config)
+    with load(config, dataclasses.replace(defaults, thinking=thinking)) as driver:
+        _converse(driver, params, framing, as_json, show_drafts)
+
+
+def _converse(
+    driver: "Driver", params: SamplingParams, framing: Framing, as_json: bool, show_drafts: bool
+) -> None:
     interactive = sys.stdin.isatty()
     history: list[Message] = []
     failed = False

@@ -10,6 +10,8 @@ import typer
 
 from forerun.cli import jsontext
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.defaults import Defaults
+from forerun.config.foreign.translation import as_flag
 from forerun.errors import OptionError
 
 System = Annotated[
@@ -21,6 +23,12 @@ AsJson = Annotated[
 ]
 ShowDrafts = Annotated[
     bool, typer.Option("--show-drafts", help="Colour each token by the drafter that foresaw it.")
+]
+Thinking = Annotated[
+    bool | None,
+    typer.Option(
+        "--thinking/--no-thinking", help="Whether the model thinks first. [default: the model's]"
+    ),
 ]
 _Draft = Annotated[
     str | None,
@@ -99,13 +107,14 @@ FLAGS: dict[type, dict[str, Flag]] = {
 def expand(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` a flag for each field of its `EngineConfig` and `SamplingParams` parameters.
 
-    The command receives them built, so a bad option is refused before any model loads.
+    The command receives them built, so a bad option is refused before any model loads. Its
+    `Defaults` come from other engines' flags, by way of the context.
     """
     parameters = inspect.signature(command).parameters.values()
     groups = {p.name: p.annotation for p in parameters if p.annotation in FLAGS}
 
     @functools.wraps(command)
-    def call(**values: Any) -> None:
+    def call(context: typer.Context, **values: Any) -> None:
         for name, group in groups.items():
             fields = FLAGS[group].items()
             given = {key: _read(key, flag, values.pop(key)) for key, flag in fields}
@@ -114,9 +123,12 @@ def expand(command: Callable[..., None]) -> Callable[..., None]:
                     given["speculative_config"], values.pop("draft")
                 )
             values[name] = group(**given)
-        command(**values)
+        command(defaults=context.obj or Defaults(), **values)
 
-    expanded = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups]
+    expanded = [
+        p.replace(name="context", annotation=typer.Context) if p.annotation is Defaults else p
+        for p in (p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups)
+    ]
     for group in groups.values():
         expanded += [_parameter(f, FLAGS[group][f.name]) for f in dataclasses.fields(group)]
     if EngineConfig in groups.values():
@@ -136,7 +148,7 @@ def reword(error: OptionError) -> str:
     message = str(error)
     name = message.partition(" ")[0].removesuffix(":")
     if name != "model" and any(name in group for group in FLAGS.values()):
-        return _spell(name) + message.removeprefix(name)
+        return as_flag(name) + message.removeprefix(name)
     return message
 
 
@@ -148,16 +160,12 @@ def _with_draft(config: Any, draft: str | None) -> Any:
     return (config or {}) | {"model": draft}
 
 
-def _spell(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def _parameter(field: dataclasses.Field[Any], flag: Flag) -> inspect.Parameter:
     parameter = inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY)
     if field.default is dataclasses.MISSING:
         argument = typer.Argument(metavar=flag.metavar, help=flag.help)
         return parameter.replace(annotation=Annotated[flag.type, argument])
-    spelling = _spell(field.name)
+    spelling = as_flag(field.name)
     if flag.type is bool:
         spelling += f"/--no-{spelling[2:]}"
     default = field.default if isinstance(field.default, int | float | str) else None

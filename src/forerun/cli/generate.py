@@ -1,5 +1,6 @@
 """`forerun generate`."""
 
+import dataclasses
 import sys
 from typing import Annotated
 
@@ -10,12 +11,14 @@ from forerun.cli.loading import load
 from forerun.cli.printer import ReplyPrinter
 from forerun.cli.prompts import Framing, require_text, require_utf8
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.defaults import Defaults
 from forerun.errors import OptionError
 
 
 def generate(
     params: SamplingParams,
     config: EngineConfig,
+    defaults: Defaults,
     prompt: Annotated[
         str | None, typer.Argument(metavar="PROMPT", help='Read from stdin if absent or "-".')
     ] = None,
@@ -23,6 +26,7 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")
     ] = False,
+    thinking: flags.Thinking = None,
     as_json: flags.AsJson = False,
     show_drafts: flags.ShowDrafts = False,
     source: Annotated[
@@ -38,6 +42,9 @@ def generate(
 ) -> None:
     """Answer one prompt, or a file of them."""
     framing, scale = Framing(system, raw), loading.Scale.of(replicas, ray_address)
+    if raw and thinking is not None:
+        raise OptionError("--thinking is a switch in the chat template, which --raw leaves out")
+    defaults = dataclasses.replace(defaults, thinking=thinking)
     if source is not None:
         if prompt is not None:
             raise OptionError("give either PROMPT or --input, not both")
@@ -46,7 +53,7 @@ def generate(
                 "--show-drafts colours one reply; with --input, see each row's metrics"
             )
         target = "-" if target is None else target
-        failures = batch.run(config, scale, params, framing, source, target)
+        failures = batch.run(config, defaults, scale, params, framing, source, target)
         raise typer.Exit(1 if failures else 0)
     if scale:
         raise OptionError("--replicas needs --input; a single reply runs on one engine")
@@ -54,7 +61,8 @@ def generate(
         raise OptionError("--output needs --input; redirect stdout to save a single reply")
     text = _read_stdin(raw) if prompt is None or prompt == "-" else prompt
     framed = framing.text(require_utf8(text, "the prompt"))
-    ReplyPrinter(show_drafts).print(load(config), framed, params, as_json)
+    with load(config, defaults) as driver:
+        ReplyPrinter(show_drafts).print(driver, framed, params, as_json)
 
 
 def _read_stdin(raw: bool) -> str:

@@ -1,6 +1,7 @@
 """Loads an engine or starts replicas. No command imports either until its options are checked."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, NamedTuple
@@ -9,6 +10,8 @@ import typer
 
 from forerun.cli import interrupts, results, terminal
 from forerun.config import EngineConfig
+from forerun.config.defaults import Defaults
+from forerun.config.foreign.names import explaining_name
 from forerun.errors import OptionError, needing_extra
 
 if TYPE_CHECKING:
@@ -25,15 +28,28 @@ RayAddress = Annotated[
     typer.Option(metavar="ADDRESS", help="The Ray cluster for them. [default: a private one]"),
 ]
 
+_THINKING_SWITCH = re.compile(r"enable_thinking|reasoning_effort|\b(if|not|and|or) thinking\b")
 _ROW_GAP_SECONDS = 2.0  # nobody watches a row grow, and a lost replica costs only this much work
 
 
-def load(config: EngineConfig) -> "Driver":
+@contextlib.contextmanager
+def load(config: EngineConfig, defaults: Defaults) -> Iterator["Driver"]:
     from forerun.driver import Driver
 
     interrupts.make_catchable()
     with terminal.progress("Loading") as advance:
-        return Driver(config, on_load=advance)
+        driver = Driver(config, on_load=advance, defaults=defaults)
+    with contextlib.closing(driver):
+        _note_missing_switch(driver.processor)
+        yield driver
+
+
+def _note_missing_switch(processor: "InputProcessor") -> None:
+    if (thinking := processor.defaults.thinking) is None:
+        return
+    if not _THINKING_SWITCH.search(processor.tokenizer.template.source(with_tools=False)):
+        advice = "" if thinking else "; --thinking-token-budget 0 ends a thought at once"
+        terminal.note(f"the model's chat template has no switch for thinking{advice}")
 
 
 class Scale(NamedTuple):
@@ -66,14 +82,16 @@ class Scale(NamedTuple):
         interrupts.make_catchable()  # a cluster would keep replicas that were not taken down
         terminal.note(f"starting {results.count(self.replicas, 'replica')}")
         with (
+            explaining_name(config.model),
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its alerts, among the results
             open_frontend(config, *self, max_queued, template, gap) as opened,
         ):
             yield opened
 
     @contextlib.contextmanager
-    def driver(self, config: EngineConfig) -> Iterator["ReplicaDriver"]:
+    def driver(self, config: EngineConfig, defaults: Defaults) -> Iterator["ReplicaDriver"]:
         with self.frontend(config, sys.maxsize, gap=_ROW_GAP_SECONDS) as (relay, processor):
             from forerun.replicas.driver import ReplicaDriver
 
+            _note_missing_switch(processor := processor.with_defaults(defaults))
             yield ReplicaDriver(relay, processor, 2 * self.replicas * config.max_num_seqs)

@@ -41,7 +41,7 @@ class ReplyPrinter:
         self.text = ""
 
     def print(self, driver: "Driver", prompt: Any, params: SamplingParams, as_json: bool) -> None:
-        from forerun.llm import prepare_reply  # too slow to load for --help
+        from forerun.engine.replies import prepare_reply  # too slow to load for --help
 
         as_json |= params.logprobs is not None or params.prompt_logprobs is not None
         request, read = prepare_reply(driver.processor, prompt, params)

@@ -12,6 +12,7 @@ from forerun.cli import results, rows, terminal
 from forerun.cli.prompts import Framing
 from forerun.cli.saving import ResultFile, replacing
 from forerun.config import EngineConfig, SamplingParams
+from forerun.config.defaults import Defaults
 from forerun.errors import ForerunError
 
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ _DECISIVE = {
     1: ("model", "revision", "quantization", "device", "kv_cache_dtype", "max_model_len"),
     2: ("quantization", "device", "kv_cache_dtype", "max_model_len"),
 }
+# These change replies too. They count only when they are set, so that older journals still match.
+_DECISIVE_IF_SET = ("special_tokens_in_messages", "hf_overrides")
 
 
 class Origin(NamedTuple):
@@ -72,13 +75,14 @@ class Journal:
         self,
         output: ResultFile,
         config: EngineConfig,
+        defaults: Defaults,
         params: SamplingParams,
         framing: Framing,
         lines: TextIO,
     ) -> None:
         self._output = output
         self._unfinished, self._retry = map(output.beside, ("unfinished", "forerun-retry"))
-        self._job_of = partial(_job, config, params, framing, lines)
+        self._job_of = partial(_job, config, defaults, params, framing, lines)
         self._job = self._job_of(_DECISIVE[_VERSION])
         self._earlier = self._read() if output.path.stat().st_size else None
         self._entry: dict[str, Any] = {}
@@ -189,6 +193,7 @@ def _load(path: Path) -> dict[str, Any] | None:
 
 def _job(
     config: EngineConfig,
+    defaults: Defaults,
     params: SamplingParams,
     framing: Framing,
     lines: TextIO,
@@ -198,13 +203,16 @@ def _job(
     if not lines.seekable():
         return None
     settings = {name: getattr(config, name) for name in decisive} | _given(params)
+    settings |= {name: it for name in _DECISIVE_IF_SET if (it := getattr(config, name))}
+    if chosen := _given(defaults):
+        settings["defaults"] = chosen
     digest = hashlib.sha256(ascii([settings, framing.system, framing.raw]).encode())
     for numbered in rows.preview(lines):
         digest.update(ascii(numbered).encode())
     return digest.hexdigest()
 
 
-def _given(params: SamplingParams) -> dict[str, Any]:
+def _given(params: SamplingParams | Defaults) -> dict[str, Any]:
     """Without the defaults, so that a release with more options still knows the job."""
-    usual, names = SamplingParams(), sorted(it.name for it in dataclasses.fields(params))
+    usual, names = type(params)(), sorted(it.name for it in dataclasses.fields(params))
     return {it: getattr(params, it) for it in names if getattr(params, it) != getattr(usual, it)}

@@ -7,7 +7,6 @@ import os
 import re
 import signal
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,7 +14,9 @@ import typer
 from forerun.cli import jsontext, loading, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
-from forerun.errors import ModelError, NoTemplateError, OptionError, PromptError
+from forerun.config.defaults import Defaults
+from forerun.config.foreign.names import explaining_name
+from forerun.errors import OptionError, PromptError
 
 if TYPE_CHECKING:
     from forerun.engine.request import InputProcessor
@@ -27,6 +28,7 @@ _KEY_VARIABLE = "FORERUN_API_KEY"
 
 def serve(
     config: EngineConfig,
+    defaults: Defaults,
     host: Annotated[
         str, typer.Option("--host", metavar="HOST", help="The address to listen on.")
     ] = "127.0.0.1",
@@ -34,8 +36,8 @@ def serve(
         int, typer.Option("--port", metavar="N", min=0, max=65535, help="0 takes any free port.")
     ] = 8000,
     served_model_name: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The name that clients ask for. [default: MODEL]"),
+        list[str] | None,
+        typer.Option(metavar="NAME...", help="The names that clients ask for. [default: MODEL]"),
     ] = None,
     api_key: Annotated[
         str | None,
@@ -70,10 +72,11 @@ def serve(
     ):
         from forerun.server.app import create_app
 
+        processor = processor.with_defaults(defaults)
         if template:
             _try_template(processor.tokenizer)
-        name = served_model_name or config.model
-        server = Server(create_app(dispatcher, processor, name, key, origins))
+        name, *aliases = [it for it in served_model_name or () if it] or [config.model]
+        server = Server(create_app(dispatcher, processor, name, key, origins, aliases))
         dispatcher.on_stop = server.stop
         _stop_at_sigterm(server.stop)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -90,7 +93,7 @@ def _one_engine(
     from forerun.engine.loading import load_engine
     from forerun.server.service import Service
 
-    with terminal.progress("Loading") as advance:
+    with explaining_name(config.model), terminal.progress("Loading") as advance:
         engine, processor = load_engine(config, advance, template)
     with contextlib.closing(Service(engine, max_queued)) as service:
         yield service, processor
@@ -134,18 +137,9 @@ def _origins(given: str) -> list[str]:
 
 
 def _read_template(given: str) -> str:
-    from forerun.text.chat import ChatTemplate
+    from forerun.text.given_template import read_template
 
-    is_text = "{{" in given or "{%" in given
-    try:
-        template = ChatTemplate(
-            "--chat-template", {"default": given if is_text else Path(given)}, {}
-        )
-        return template.source(with_tools=False)
-    except NoTemplateError:
-        raise OptionError("--chat-template is empty") from None
-    except ModelError as error:
-        raise OptionError(str(error)) from None
+    return read_template("--chat-template", given)
 
 
 def _try_template(tokenizer: "Tokenizer") -> None:

@@ -37,7 +37,7 @@ class PromptTask(Task):
         self.known: dict[str, Any] = {}
 
     def prepare(self, processor: "InputProcessor", prompt: Any, params: SamplingParams) -> None:
-        from forerun.llm import prepare_reply  # too slow to load for --help
+        from forerun.engine.replies import prepare_reply  # too slow to load for --help
 
         request, self._read = prepare_reply(processor, prompt, params)
         self.requests = [request]

@@ -152,8 +152,12 @@ def option(check: Check, *, default: Any = dataclasses.MISSING, hash: bool | Non
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(option,))
-def options(*, aliases: Mapping[str, str] | None = None) -> Callable[[type[T]], type[T]]:
-    """`aliases` maps other spellings to fields."""
+def options(
+    *,
+    aliases: Mapping[str, str] | None = None,
+    adopt: Callable[[Mapping[str, Any], Collection[str]], dict[str, Any]] | None = None,
+) -> Callable[[type[T]], type[T]]:
+    """`aliases` maps other spellings to fields. `adopt` deals with keywords that are neither."""
 
     def decorate(plain: type[T]) -> type[T]:
         cls: Any = dataclasses.dataclass(frozen=True, kw_only=True)(plain)
@@ -165,6 +169,8 @@ def options(*, aliases: Mapping[str, str] | None = None) -> Callable[[type[T]], 
         @functools.wraps(store)
         def init(self: T, /, **given: Any) -> None:
             values: dict[str, Any] = {}
+            if adopt and not given.keys() <= spellings.keys():
+                given = adopt(given, spellings)
             for key, value in given.items():
                 if key not in spellings:
                     hint = suggestion(key, spellings) or f"; the options are {listed}"

@@ -1,6 +1,7 @@
 """The options of one request."""
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from forerun.config import checks
 from forerun.config.checks import INT32_MAX, boolean, integer, number, option, options, refusal
+from forerun.config.foreign.translation import adopted
 from forerun.config.structured import StructuredOutputsParams, structured_outputs
 from forerun.errors import ModelError, OptionError
 
@@ -21,6 +23,14 @@ MAX_PREDICTION_LENGTH = 2**20
 
 # What applies when neither the request nor the model says: the model's own distribution.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class Unset(float):
+    """A penalty of 0 that nobody asked for, which a server's default may replace."""
+
+
+def _penalty(name: str, value: Any) -> float:
+    return value if isinstance(value, Unset) else float(number(-2, 2)(name, value))
 
 
 def _top_p(name: str, value: Any) -> float:
@@ -115,7 +125,7 @@ def _repetition_detection(name: str, value: Any) -> RepetitionDetectionParams:
         raise OptionError(f"{name}: {error}", name) from None
 
 
-@options()
+@options(adopt=functools.partial(adopted, section="SamplingParams"))
 class SamplingParams:
     """How to draw tokens and when to stop.
 
@@ -144,8 +154,8 @@ class SamplingParams:
     )
     ignore_eos: bool = option(boolean, default=False)
     repetition_penalty: float | None = option(number(1e-6, 1e6), default=None)
-    presence_penalty: float = option(number(-2, 2), default=0.0)
-    frequency_penalty: float = option(number(-2, 2), default=0.0)
+    presence_penalty: float = option(_penalty, default=Unset())
+    frequency_penalty: float = option(_penalty, default=Unset())
     logit_bias: dict[int, float] | None = option(_logit_bias, default=None, hash=False)
     logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
     logprob_token_ids: Sequence[int] = option(_logprob_token_ids, default=())  # stored as a tuple

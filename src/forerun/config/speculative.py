@@ -20,6 +20,7 @@ MAX_NGRAM_SIZE = 32
 Method = Literal["naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3"]
 METHODS = get_args(Method)
 MODEL_METHODS = ("draft_model", "mtp", "eagle3")
+ALIASES = {"prompt_lookup_max": "max_ngram_size", "prompt_lookup_min": "min_ngram_size"}
 _MODEL_KEYS = {"quantization": None, "num_model_steps": None, "mtp_strategy": "default"}
 format_or_none = one_of("int8", "int4", "none", wint8="int8", wint4="int4")
 
@@ -31,9 +32,7 @@ def _verify_strategy(name: str, value: Any) -> Any:
     return one_of("target_match", greedy="target_match")(name, value)
 
 
-@options(
-    aliases={"prompt_lookup_max": "max_ngram_size", "prompt_lookup_min": "min_ngram_size"},
-)
+@options(aliases=ALIASES)
 class SpeculativeConfig:
     """How drafts are made. No setting here changes the output.
 

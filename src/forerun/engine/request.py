@@ -12,6 +12,7 @@ import numpy as np
 
 from forerun.config import SamplingParams
 from forerun.config.checks import brief
+from forerun.config.defaults import Defaults
 from forerun.errors import ContextError, ModelError, OptionError, PromptError
 from forerun.outputs import Delta
 from forerun.sampling.constraint import Budget
@@ -71,6 +72,17 @@ class InputProcessor:
     ngram_sizes: Sequence[int] = ()  # that the drafters look up
     # For requests with no seed. A seeded generator makes a whole run repeatable.
     seeds: random.Random = field(default_factory=random.SystemRandom, compare=False)
+    defaults: Defaults = field(default_factory=Defaults)
+
+    def with_defaults(self, defaults: Defaults) -> "InputProcessor":
+        """It shares this one's tokenizer, whose template gets the default variables."""
+        self.tokenizer.template.default_kwargs = defaults.template_variables()
+        return dataclasses.replace(
+            self,
+            generation_config=defaults.generation_config(self.generation_config),
+            seeds=self.seeds if defaults.seed is None else random.Random(defaults.seed % 2**64),
+            defaults=defaults,
+        )
 
     def prepare(
         self,
@@ -141,6 +153,8 @@ class InputProcessor:
             raise OptionError("min_tokens cannot be met when every token stops", "min_tokens")
         predicted = self.tokenizer.encode(params.prediction, False) if params.prediction else []
         prediction_ids = tuple(id for id in predicted if id < self.vocab_size)
+        if chosen := self.defaults.fill(params):
+            params = dataclasses.replace(params, **chosen)
         filled = params.with_defaults(self.generation_config)
         return Request((), filled, stop_ids, prediction_ids, frozenset())
 
@@ -199,8 +213,9 @@ class InputProcessor:
                 "which leaves no room for a reply"
             )
         if max_tokens is None:
-            max_tokens = max(1, min_tokens, self.cache_tokens - prompt_length)
-        max_tokens = min(max_tokens, room)
+            usual = min(self.cache_tokens - prompt_length, self.defaults.max_tokens or room)
+            max_tokens = max(1, min_tokens, usual)
+        max_tokens = min(max_tokens, room, self.defaults.max_new_tokens or room)
         if prompt_length + max_tokens > self.cache_tokens:
             raise ContextError(
                 f"the prompt is too long: its {prompt_length} tokens and a reply of {max_tokens} "

@@ -52,10 +52,10 @@ def _with_rope(config: _Config, changes: _Config, may_lengthen: bool) -> _Config
     kinds: Any = config.get("rope_parameters")
     old = kinds.get("full_attention") if _is_by_kind(kinds) else config.get("rope_scaling") or kinds
     old = old if isinstance(old, dict) else {}
-    if changes.keys() & {"rope_type", "type"}:
+    if changes.keys() & {"rope_type", "type"} and _type_of(changes) != _type_of(old):
         old = {key: old[key] for key in _UNSCALED if key in old}
     rope = old | changes
-    if "factor" in changes and rope.get("rope_type", rope.get("type", "default")) == "default":
+    if "factor" in changes and _type_of(rope) == "default":
         rope["rope_type"] = "linear"  # as in llama.cpp, where the factor has a flag of its own
     if may_lengthen and "factor" in changes:
         config, rope = _lengthened(config, rope)
@@ -68,11 +68,15 @@ def _lengthened(config: _Config, rope: _Config) -> tuple[_Config, _Config]:
     """The commands on model cards turn YaRN on and ask for its context, with no further key."""
     positions, factor = config.get(_POSITIONS, 0), rope.get("factor", 0)
     original = rope.get(_ORIGINAL, positions)
-    stretches = rope.get("rope_type", rope.get("type")) in ("yarn", "linear")
+    stretches = _type_of(rope) in ("yarn", "linear")
     if not (stretches and all(is_number(it, 1, 2**40) for it in (positions, factor, original))):
         return config, rope
     longer = max(positions, int(original * factor))
     return config | {_POSITIONS: longer}, rope | {_ORIGINAL: original}
+
+
+def _type_of(rope: _Config) -> object:
+    return rope.get("rope_type", rope.get("type", "default"))
 
 
 def _is_by_kind(rope: object) -> bool:

@@ -3,13 +3,13 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Mapping
 
 from forerun.config import StructuredOutputsParams
 from forerun.outputs import Delta
 from forerun.text.chat import read_messages
+from forerun.text.conversations import ChatOptions
 from forerun.text.tokenizer import Tokenizer
-from forerun.text.tools import ChatPlan, Content, Event, Reasoning, plan_chat
+from forerun.text.tools import ChatPlan, Content, Event, Reasoning
 from forerun.text.tools.formats import Format, Framed, recognise
 
 _OPENING, _CLOSING = "<think>\n", "\n</think>\n\n"
@@ -18,23 +18,24 @@ _ARCHITECTURES = re.compile("gpt_?oss|gemma4|mi(ni)?stral3")
 
 
 def plan_channels(
-    tokenizer: Tokenizer, prompt: object, output: StructuredOutputsParams | None
+    tokenizer: Tokenizer,
+    messages: object,
+    output: StructuredOutputsParams | None,
+    options: ChatOptions,
 ) -> ChatPlan | None:
-    """None unless the prompt is a conversation with a model that needs `ChannelText`."""
-    if not isinstance(prompt, Mapping) or prompt.keys() != {"messages"}:
-        return None
+    """None unless the model needs `ChannelText`."""
     if not _ARCHITECTURES.search(tokenizer.architecture):
         return None
     found = recognise(tokenizer.template.source(with_tools=False))
     if not isinstance(found, Framed) and found.thought_tags == Format.thought_tags:
         return None
-    turns = read_messages(prompt["messages"])
+    turns = read_messages(messages)
     for turn in turns:
         if turn["role"] == "assistant" and turn["content"].startswith(_OPENING):
             # Some templates refuse an empty answer, so a thought that was cut off stands in.
             thought, _, answer = turn["content"].removeprefix(_OPENING).partition(_CLOSING)
             turn["content"] = answer or thought
-    return plan_chat(tokenizer, turns, output=output)
+    return options.plan(tokenizer, turns, output)
 
 
 class ChannelText:

@@ -1,0 +1,134 @@
+"""The rules of the few options whose values need more than a reader."""
+
+import os
+import re
+from typing import Any
+
+from forerun.config.checks import brief
+from forerun.config.foreign.rules import (
+    Notice,
+    Outcome,
+    Refusal,
+    Settings,
+    file_text,
+    literal,
+    mapping,
+    positive,
+)
+from forerun.config.speculative import MAX_SPECULATIVE_TOKENS, METHODS
+
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_DRAFT_TYPES = {
+    "none": "naive",
+    "draft-simple": "draft_model",
+    "draft-mtp": "mtp",
+    "draft-eagle3": "eagle3",
+}
+
+
+def quantization(value: Any) -> Outcome:
+    name = str(value).lower()
+    if name in ("int8", "int4", "wint8", "wint4"):
+        return {"quantization": name.removeprefix("w")}
+    if name in ("none", "gguf", "mxfp4"):  # which the files say for themselves
+        return {}
+    return Refusal(f"use int8 or int4 with the unquantized model, or a GGUF, not {brief(value)}")
+
+
+def draft_quantization(value: Any) -> Outcome:
+    return {"quantization": "none"} if str(value).lower() == "none" else quantization(value)
+
+
+def method(value: Any) -> Outcome:
+    name = str(value).lower().removesuffix("_gpu")
+    if name.endswith("_mtp"):  # vLLM has a name for each family's head
+        name = "mtp"
+    if name not in METHODS:
+        return Refusal(f"use one of {', '.join(METHODS)}, not {brief(value)}")
+    return {"method": name}
+
+
+def draft_types(value: str) -> Outcome:
+    """Several at once are what runs when no method is named."""
+    types = value.split(",")
+    if unknown := [it for it in types if it not in _DRAFT_TYPES and not it.startswith("ngram-")]:
+        return Refusal(f"use {', '.join(_DRAFT_TYPES)} or an ngram type, not {brief(unknown[0])}")
+    if len(types) == 1 and value in _DRAFT_TYPES:
+        return {"speculative_config": {"method": _DRAFT_TYPES[value]}}
+    return Notice("lookup drafters run by default, beside any draft model or head")
+
+
+def draft_length(value: Any) -> Outcome:
+    if literal(value) == 0:
+        return {"speculative_config": {"method": "naive"}}
+    ceiling = min(positive(value), MAX_SPECULATIVE_TOKENS)
+    return {"speculative_config": {"num_speculative_tokens": ceiling}}
+
+
+def draft(value: str) -> Outcome:
+    """Older lines of llama.cpp give a length here."""
+    is_length = value.isdecimal() and not os.path.exists(value)
+    return draft_length(value) if is_length else {"draft": value}
+
+
+def generation_overrides(value: Any) -> Outcome:
+    given = mapping(value)
+    if given.pop("do_sample", None) is False:
+        given["temperature"] = 0
+    if others := [key for key in given if key not in _SAMPLING]:
+        return Refusal(f"it can set {', '.join(_SAMPLING)}, but not {brief(others[0])}")
+    return given
+
+
+def rope_scaling(value: Any) -> Outcome:
+    """llama.cpp names a type, and vLLM took a whole object."""
+    if value in ("none", "linear", "yarn"):
+        value = {"rope_type": "default" if value == "none" else value}
+    return {"hf_overrides": {"rope_scaling": mapping(value)}}
+
+
+def hub_gguf(value: str) -> str:
+    """llama.cpp's choice, when a repository comes with no quantization."""
+    repository = value.removesuffix(":latest")
+    return repository if ":" in repository else f"{repository}:Q4_K_M"
+
+
+def hub_url(value: str) -> Outcome:
+    found = re.fullmatch(
+        r"https://(?:huggingface|hf)\.co/([^/]+/[^/]+)/resolve/([^/]+)/([^?]+).*", value
+    )
+    if not found:
+        return Refusal("download the file and give its path, or write owner/repo:QUANT")
+    revision = {} if found[2] == "main" else {"revision": found[2]}
+    return {"model": f"{found[1]}:{found[3]}"} | revision
+
+
+def one_key(keys: list[str]) -> Outcome:
+    return {"api_key": keys[0]} if len(keys) == 1 else Refusal("give exactly one key")
+
+
+def key_file(path: str) -> Outcome:
+    lines = map(str.strip, file_text(path).splitlines())
+    return one_key([line for line in lines if line and not line.startswith("#")])
+
+
+def combined(given: Settings) -> tuple[Settings, dict[str, str]]:
+    """Settles what means something only beside another option. Gives refusals by setting."""
+    settings, refusals = dict(given), {}
+    if file := settings.pop("hub_file", None):
+        if "model" in settings:
+            settings["model"] = f"{settings['model'].partition(':')[0]}:{file}"
+        else:
+            refusals["hub_file"] = "it needs --hf-repo"
+    if (tokenizer := settings.pop("tokenizer", None)) and tokenizer != str(settings.get("model")):
+        refusals["tokenizer"] = "the model's own is used; put the files in the model's folder"
+    # llama.cpp divides its context among its slots, if their number is given.
+    context, is_shared = settings.pop("context", None), settings.pop("unified", False)
+    if context is not None:
+        slots = 1 if is_shared else settings.get("max_num_seqs", 1)
+        can_divide = isinstance(context, int) and isinstance(slots, int) and slots > 0
+        settings.setdefault("max_model_len", context // slots if can_divide else context)
+    return settings, refusals
