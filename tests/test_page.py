@@ -208,7 +208,7 @@ def test_a_model_with_no_chat_template(page, tiny, tmp_path):
 
 
 MARKDOWN = {
-    "a\nb\r\n\r\nc": "<p>a\nb</p><p>c</p>",
+    " a\n    b\r\n\r\nc": "<p>a\n    b</p><p>c</p>",
     "# A #\n#b\n\nC\n---\n***": "<h2>A</h2><p>#b</p><h3>C</h3><hr>",
     "*a* __b__ ~~c~~ **d *e***": (
         "<p><em>a</em> <strong>b</strong> <del>c</del> <strong>d <em>e</em></strong></p>"
@@ -322,6 +322,17 @@ def test_a_replay_is_compared_from_its_first_token(page, script):
     assert run(*again, 9000, 300) == "Identical text. It was not slower with no drafts."
     assert run(*again, 0, 0, last="bc") == "The text differs, from character 3."
     assert page.locator(".other pre").text_content() == "abc"
+
+
+def test_a_replay_has_the_temperature_of_its_reply(page, script):
+    for _ in range(3):
+        script.says(chunk("a"))
+    ask(page)
+    page.get_by_label("Temperature").select_option("0")
+    ask(page)
+    page.get_by_label("Temperature").select_option("1")
+    replay(page)
+    assert [body.get("temperature", "unset") for body in script.bodies] == ["unset", 0, 0]
 
 
 def test_a_stopped_reply_is_kept_and_replayed_as_far_as_it_went(page, script):

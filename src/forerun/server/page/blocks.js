@@ -152,7 +152,8 @@ function readParagraph(lines, at) {
   const goesOn = (line, index) =>
     continuesText(line) && !underline(line) && !columnsAt(lines, index);
   const end = skip(lines, at + 1, goesOn);
-  const text = Marked.join(lines.slice(at, end).map((line) => line.trim()));
+  // Later lines keep their indentation, since models often write code with no fence.
+  const text = Marked.join(lines.slice(at, end)).trim();
   const under = underline(lines[end]);
   if (under) return { kind: "heading", level: under[0] === "=" ? 1 : 2, text, end: end + 1 };
   return { kind: "paragraph", text, end };

@@ -54,7 +54,9 @@ function setWorking(controller) {
 
 async function send(text) {
   const asked = [...messages, { role: "user", content: text }];
-  const run = new Run({ messages: asked, seed: crypto.getRandomValues(new Uint32Array(1))[0] });
+  const [seed] = crypto.getRandomValues(new Uint32Array(1));
+  const temperature = ui.temperature.value ? Number(ui.temperature.value) : undefined;
+  const run = new Run({ messages: asked, seed, temperature });
   const view = new ReplyView(run);
   const question = element("article", [text], { className: "question" });
   question.setAttribute("aria-label", "You");
