@@ -20,7 +20,7 @@ from forerun.models.runner import Runner
 from forerun.models.source import FileVersion
 from forerun.pages import PageTable
 
-_CODE = ("*.py", "backends/**/*.py", "models/**/*.py")
+_CODE = ("backends/**/*.py", "models/**/*.py", "batch.py", "pages.py", "recurrent.py", "sliding.py")
 _DIGEST_BYTES = 16
 _CHUNK_BYTES = 1 << 20
 _PROBE_TOKENS = 4
