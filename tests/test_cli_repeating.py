@@ -188,6 +188,31 @@ def test_a_job_of_format_1_resumes(forerun, tmp_path, monkeypatch):
     assert essence(target) == essence(Path("unbroken.jsonl")) and len(essence(target)) == 5
 
 
+def test_a_job_of_format_2_from_before_the_newer_options_resumes(forerun, tmp_path, monkeypatch):
+    """The digest is the one that commit b5e5c81 gives this command."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "job-v1", tmp_path / "job"))
+    line = """--input in.jsonl --output out.jsonl --raw --seed 1 --max-tokens 3 --ignore-eos
+        --top-p 0.9 --stop zzz --presence-penalty 0.5 --frequency-penalty 0 --max-model-len 60"""
+    digest = "f5443d0ef6ccd8b6554373c546c6ac5c01692fbee3fdf7ef63663005606b3cb8"
+    entry = {"version": 2, "job": digest, "files": {}, "isa": "avx2", "release": "0.0.9"}
+    Path("out.jsonl.unfinished").write_text(json.dumps(entry))
+    job = partial(forerun, "generate", FIXTURES / "head-v1" / "target", *line.split())
+    for newer in [
+        "--special-tokens-in-messages",
+        "--no-skip-special-tokens",
+        "--thinking-token-budget=5",
+        "--rope-theta=99",
+        "--generation-config=vllm",
+    ]:
+        assert "with another input, model or options" in job(newer).err[0], newer
+    assert "resuming with 2 rows done" in job("--skip-special-tokens", "--dtype", "auto").err
+
+
+def test_the_switch_for_thinking_is_a_part_of_the_job(job, stop, tiny):
+    stop(tiny)
+    assert "with another input, model or options" in job(tiny, "--no-thinking").err[0]
+
+
 @pytest.mark.parametrize("journal", [b"", b"\xff", b"[]", b'{"version": 3, "job": "a"}'])
 def test_a_journal_that_cannot_be_read_protects_its_rows(job, stop, tiny, target, journal):
     before = stop(tiny)["out.jsonl"]

@@ -54,6 +54,11 @@ def cases(make, **values):
         logprobs=[-1, 1025, True],
         prompt_logprobs=[-1, 1025],
         cache_salt=["", 1, "\ud800"],
+        include_stop_str_in_output=[1],
+        skip_special_tokens=["no"],
+        thinking_token_budget=[-2, 1.5],
+        repetition_detection=[3, {"max_pattern_size": 4}, {"size": 1}],
+        logprob_token_ids=[[1], [-1], 5],
     )
     + cases(
         engine,
@@ -69,6 +74,7 @@ def cases(make, **values):
         kv_cache_dtype=["fp8"],
         enable_prefix_caching=[0],
         revision=["", 1],
+        hf_overrides=["{}", {"a": NAN}, {"a": {1, 2}}, len],
     )
     + cases(
         SpeculativeConfig,

@@ -16,6 +16,7 @@ from forerun.config.foreign.translation import Entry, Translation, as_flag, entr
 from forerun.errors import OptionError
 
 _NUMBER = re.compile(r"-[\d.]+")
+_OWN_JSON = ("--speculative-config", "--hf-overrides")
 _NAMING_THE_MODEL = {"--model", "-m", "--hf-repo", "-hf", "-hfr", "--model-url", "-mu"}
 
 
@@ -90,12 +91,8 @@ class _Line:
         for name, values in given.items():
             entry = self._table.get(name.replace("_", "-"))
             if isinstance(values, bool):
-                takes_value = entry and entry.takes
-                self.read(
-                    [name, json.dumps(values)]
-                    if takes_value
-                    else [name if values else f"--no-{name[2:]}"]
-                )
+                switch = name if values else f"--no-{name[2:]}"
+                self.read([f"{name}={json.dumps(values)}" if entry else switch])
             elif name == "--model":
                 self._model_in_file = values[:1]
             elif entry and entry.takes == "=..." and values:
@@ -151,17 +148,14 @@ class _Line:
 
     def _store(self, name: str, path: list[str], entry: Entry, text: str) -> None:
         """vLLM lets `--flag.key value` stand for a key of the flag's JSON."""
-        value: Any = text
         if path:
             earlier = rules.literal(self._given.get(name, (entry, {}))[1])
-            value = rules.nested(path, rules.literal(text))
-            value = merged(earlier, value) if isinstance(earlier, dict) else value
-        elif name in ("--speculative-config", "--hf-overrides"):
-            try:
-                value = jsontext.parse(text)
-            except ValueError as error:
-                return self._translation.refuse(name, str(error))
-        self._given[name] = entry, value
+            key = rules.nested(path, rules.literal(text))
+            text = json.dumps(merged(earlier, key) if isinstance(earlier, dict) else key)
+        try:
+            self._given[name] = entry, jsontext.parse(text) if name in _OWN_JSON else text
+        except ValueError as error:
+            self._translation.refuse(name, str(error))
 
 
 def _is_flag(word: str) -> bool:
