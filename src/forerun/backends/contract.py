@@ -11,13 +11,16 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.backends.levels import MXFP4_LEVELS as MXFP4_LEVELS
+from forerun.backends.levels import Levels
 from forerun.batch import Batch, SlotTable
 
-# The last three hold GGUF's types of those names, and int4 can hold its Q4_0. Only a backend that
-# has `mixture` is asked for mxfp4.
-Format = Literal["f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k", "mxfp4"]
-# A weight is its level times 2 ** (exponent - 128).
-MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+# Every backend has the first seven, and one that has `mixture` has mxfp4. The rest are for a
+# `LevelledBackend`. levels.py describes all from int4 on.
+Format = Literal[
+    "f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k", "mxfp4",
+    "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q5_k", "q6_k",
+]  # fmt: skip
 Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
@@ -47,6 +50,25 @@ class Matrix(Protocol):
 
     def copy_rows(self, first: int, source: "Matrix", rows: Sequence[int], /) -> None:
         """Takes rows of a matrix of the same kind, bit for bit, as the rows from `first` on."""
+
+
+class LevelledMatrix(Matrix, Protocol):
+    def fill_levels(self, part: int, first_row: int, levels: Levels) -> bool:
+        """As `fill`, for rows in the format's own terms."""
+
+    def set_order(self, expert: int, order: NDArray[np.int32]) -> None:
+        """Column i then takes input `order[i]`. Only for a backend that `reorders_inputs`."""
+
+
+class MappableMatrix(Matrix, Protocol):
+    """One whose weights can lie in a file. That leaves out its biases and orders."""
+
+    @property
+    def packed(self) -> Bytes:
+        """A read-only view of all its `bytes`."""
+
+    def adopt(self, packed: Bytes, /) -> None:
+        """In place of filling it. It keeps the array, which starts on 64 bytes, and only reads."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -369,6 +391,16 @@ class RecurrentBackend(Backend, Protocol):
     def recurrent_cache(
         self, shape: RecurrentShape, layers: int, states: int, log_rows: int
     ) -> RecurrentCache: ...
+
+
+class LevelledBackend(Backend, Protocol):
+    """One with a `LevelledMatrix` for some layouts. Weights in any other are widened to int8."""
+
+    @property
+    def layouts(self) -> frozenset[str]: ...
+
+    @property
+    def reorders_inputs(self) -> bool: ...
 
 
 class PersistentBackend(Backend, Protocol):

@@ -14,10 +14,11 @@ from safetensors.numpy import save_file
 
 from forerun.backends import open_backend
 from forerun.conformance.checking import Array
-from forerun.models.checkpoint import Checkpoint, StoredTensor
+from forerun.models.checkpoint import Checkpoint
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.loader import build_model
 from forerun.models.source import ModelFiles
+from forerun.models.tensors import StoredTensor
 from forerun.models.weights import Weights
 
 _TYPES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "float32": np.float32}

@@ -4,19 +4,18 @@ import json
 import logging
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
 from forerun.models.settings import Settings
 from forerun.models.source import FileVersion, ModelFiles
+from forerun.models.tensors import NUMPY_TYPES, FloatTensor, StoredTensor
 
 ADAPTER = "adapter_config.json"
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -30,12 +29,6 @@ _NOT_TEXT = re.compile(
 )
 _EXPERT = re.compile(r"(.+\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
 _STORED_TYPES = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
-_NUMPY_TYPES: dict[str, np.dtype[Any]] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "f16": np.dtype(np.float16),
-    "f32": np.dtype(np.float32),
-    "u8": np.dtype(np.uint8),
-}
 _ID_TYPES = {"I64": np.int64, "I32": np.int32}
 
 
@@ -45,97 +38,6 @@ _NAMED_MTP = re.compile(r"(?:model\.)?mtp[._]")
 _HARMLESS = ("inv_freq", ".cos_cached", ".sin_cached", "._extra_state")
 
 _log = logging.getLogger("forerun")
-
-
-class StoredTensor(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> str:
-        """f32, f16, bf16, or a GGUF type in lower case."""
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop` as stored: floats, or the bytes of a GGUF type's blocks."""
-
-    def floats(self, start: int, stop: int) -> np.ndarray:
-        """The same rows in float32."""
-
-
-@dataclass(frozen=True, slots=True)
-class FloatTensor:
-    shape: tuple[int, ...]
-    dtype: str
-    path: Path
-    offset: int  # of its first byte in the file
-
-    def floats(self, start: int, stop: int) -> np.ndarray:
-        return self.read(start, stop).astype(np.float32, copy=False)
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Rows `start` to `stop`, clipped like a slice. Read-only, contiguous and aligned.
-
-        Each slab has a mapping of its own, which ends with the array. The safetensors library
-        either keeps the whole file resident (mmap) or reads a whole tensor for each slice (pread).
-        """
-        rows = range(self.shape[0])[start:stop]
-        shape = (len(rows), *self.shape[1:])
-        dtype = _NUMPY_TYPES[self.dtype]
-        if not rows:
-            return np.empty(shape, dtype)
-        row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        first = self.offset + rows.start * row_bytes
-        # Given a Path, numpy would resolve its links for every slab.
-        slab = np.asarray(np.memmap(str(self.path), dtype, "r", first, shape))
-        return slab if first % dtype.itemsize == 0 else slab.copy()  # older files are not padded
-
-
-@dataclass(frozen=True, slots=True)
-class SelectedRows:
-    """Some rows of a stored tensor, in any order."""
-
-    stored: StoredTensor
-    rows: np.ndarray
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.stored.shape[1:]
-
-    @property
-    def dtype(self) -> str:
-        return self.stored.dtype
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self._gather(self.stored.read, self.rows[start:stop])
-
-    def floats(self, start: int, stop: int) -> np.ndarray:
-        return self._gather(self.stored.floats, self.rows[start:stop])
-
-    def _gather(self, read: Callable[[int, int], np.ndarray], rows: np.ndarray) -> np.ndarray:
-        first = int(rows.min())
-        return np.asarray(read(first, int(rows.max()) + 1)[rows - first])
-
-
-@dataclass(frozen=True, slots=True)
-class Transposed:
-    """A small matrix of floats. A quantized one is widened, since its blocks run the other way."""
-
-    stored: StoredTensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape[::-1]
-
-    @property
-    def dtype(self) -> str:
-        return self.stored.dtype if self.stored.dtype in _STORED_TYPES.values() else "f32"
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        read = self.stored.read if self.dtype == self.stored.dtype else self.stored.floats
-        return np.ascontiguousarray(read(0, self.stored.shape[0]).T[start:stop])
-
-    def floats(self, start: int, stop: int) -> np.ndarray:
-        return self.read(start, stop).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,7 +137,7 @@ class Checkpoint(Settings):
                 f"{self.name}: the checkpoint has no tensor {name} of shape {(count, *shape)} "
                 f"in {' or '.join(types)}"
             )
-        size = math.prod(shape) * _NUMPY_TYPES[dtype := types[entry.dtype]].itemsize
+        size = math.prod(shape) * NUMPY_TYPES[dtype := types[entry.dtype]].itemsize
         return FloatTensor(shape, dtype, entry.path, entry.offset + index * size)
 
     def skip(self, names: Iterable[str]) -> None:
@@ -272,7 +174,7 @@ class Checkpoint(Settings):
             fused.shape[1:] == (parts * rows, width) and index < fused.shape[0],
             f"tensor {fused_name} has shape {fused.shape}, which does not fit config.json",
         )
-        size = rows * width * _NUMPY_TYPES[_STORED_TYPES[fused.dtype]].itemsize
+        size = rows * width * NUMPY_TYPES[_STORED_TYPES[fused.dtype]].itemsize
         return _Entry(
             shape, fused.dtype, fused.path, fused.offset + (index * parts + (part == "up")) * size
         )

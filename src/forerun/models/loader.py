@@ -23,6 +23,7 @@ from forerun.models.families.qwen_hybrid import QwenHybrid
 from forerun.models.gguf.choice import choose, parts_of, unchosen
 from forerun.models.gguf.header import MAGIC
 from forerun.models.model import Model
+from forerun.models.quantized.schemes import refuse_quantized
 from forerun.models.settings import Settings
 from forerun.models.source import ModelFiles, locate
 
@@ -126,18 +127,6 @@ def build_model(settings: Settings) -> Model:
     if isinstance(settings, Checkpoint):
         settings.spellings = model.spellings
     return model
-
-
-def refuse_quantized(settings: Settings, supported: str | None = None) -> None:
-    if quantization := settings.config.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        if method and method == supported:
-            return
-        raise ModelError(
-            f"{settings.name}: checkpoints with a quantization_config"
-            f"{f' of {method!r}' if method else ''} are not supported; "
-            "use a GGUF, or the unquantized model with quantization int8 or int4"
-        )
 
 
 def _installed(settings: Settings, architecture: str) -> Family:

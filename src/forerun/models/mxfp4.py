@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 
 from forerun.backends.contract import MXFP4_LEVELS
-from forerun.models.checkpoint import Checkpoint, StoredTensor
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.tensors import StoredTensor
 
 _BLOCK = 32
 

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from forerun.backends.contract import Backend, Floats, Format, Matrix, Ops, Tensor
 from forerun.errors import ModelError
-from forerun.models.checkpoint import Checkpoint, SelectedRows, StoredTensor
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.tensors import SelectedRows, StoredTensor
 
 Quantization = Literal["int8", "int4"] | None
 Progress = Callable[[int, int], None]

@@ -8,8 +8,9 @@ from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
 from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.heads.trained import VERSION_KEY, TrainedHead
-from forerun.models.loader import build_model, open_checkpoint, refuse_quantized
+from forerun.models.loader import build_model, open_checkpoint
 from forerun.models.model import Model
+from forerun.models.quantized.schemes import refuse_quantized
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
 from forerun.speculation.cost import ActiveExperts

@@ -11,13 +11,13 @@ from typing import cast
 from forerun.backends.contract import Ops, OptionalOps, Tensor
 from forerun.models.attention import Attention, AttentionLayer, AttentionShape
 from forerun.models.cache_layout import KvSpec, LayerCache
-from forerun.models.checkpoint import Transposed
 from forerun.models.families.glm import mtp_layer, sigmoid_experts
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
 from forerun.models.model import Model
 from forerun.models.rope import rope_settings
 from forerun.models.settings import Settings
+from forerun.models.tensors import Transposed
 from forerun.models.weights import Weights
 
 _LATENT_EPSILON = 1e-6  # of the two inner norms, whatever rms_norm_eps is

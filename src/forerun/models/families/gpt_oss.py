@@ -8,13 +8,13 @@ import numpy as np
 from forerun.backends.contract import Glu, Ops, OptionalOps, Routing, Tensor
 from forerun.models.attention import FULL, SLIDING, Attention, AttentionShape, read_window
 from forerun.models.cache_layout import LayerCache
-from forerun.models.checkpoint import SelectedRows, StoredTensor, Transposed
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Experts, Forward
 from forerun.models.model import Model
 from forerun.models.mxfp4 import Mxfp4Tensor
 from forerun.models.rope import with_default_rope
 from forerun.models.settings import Settings
+from forerun.models.tensors import SelectedRows, StoredTensor, Transposed
 from forerun.models.weights import Weights
 
 _DEFAULTS = {

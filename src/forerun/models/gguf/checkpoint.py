@@ -12,7 +12,7 @@ import numpy as np
 
 from forerun.backends.cpu.backend import expand_q6_k
 from forerun.errors import ModelError
-from forerun.models.checkpoint import ADAPTER, Checkpoint, FloatTensor, SelectedRows, StoredTensor
+from forerun.models.checkpoint import ADAPTER, Checkpoint
 from forerun.models.gguf.architectures import translate
 from forerun.models.gguf.fusions import Part, fused_part
 from forerun.models.gguf.layout import FLOAT_TYPES, Layout, Placed, Type
@@ -20,6 +20,7 @@ from forerun.models.gguf.metadata import Metadata
 from forerun.models.gguf.names import LONGROPE_FACTORS, ROPE_DIVISORS, Stored
 from forerun.models.gguf.vocabulary import Vocabulary
 from forerun.models.source import ModelFiles
+from forerun.models.tensors import FloatTensor, SelectedRows, StoredTensor
 
 _LOADED_BITS = {Type.F32: 32, Type.F16: 16, Type.BF16: 16, Type.Q4_0: 4.5, Type.Q4_K: 4.5}
 _INT8_BITS = 8.5

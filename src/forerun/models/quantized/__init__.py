@@ -1,0 +1,1 @@
+"""Checkpoints that are published already quantized, in safetensors."""
