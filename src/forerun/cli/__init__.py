@@ -1,6 +1,7 @@
 """The `forerun` command. This file imports little, so that Ctrl-C is handled from the start."""
 
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -12,6 +13,7 @@ from forerun.cli import interrupts
 def main() -> None:
     """Set up the process, run its command line, and exit."""
     interrupts.make_fatal()
+    gc.disable()  # until `memory.settle`. Imports make many objects and little garbage
     _quiet_libraries()
     _prepare_streams()
     _escape_notices()

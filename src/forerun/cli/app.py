@@ -1,5 +1,6 @@
 """The table of commands, and the one place where an error becomes a line and an exit status."""
 
+import gc
 import signal
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -69,6 +70,8 @@ def _root(
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status. KeyboardInterrupt passes through."""
+    if not arguments or arguments[0] not in _ENGINE_COMMANDS:
+        gc.enable()
     command = typer.main.get_command(app)
     try:
         line, defaults = _rewritten(command, arguments)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from forerun.cli import interrupts, results, terminal
+from forerun.cli import interrupts, memory, results, terminal
 from forerun.config import EngineConfig
 from forerun.config.defaults import Defaults
 from forerun.config.foreign.names import explaining_name
@@ -39,6 +39,7 @@ def load(config: EngineConfig, defaults: Defaults) -> Iterator["Driver"]:
     interrupts.make_catchable()
     with terminal.progress("Loading") as advance:
         driver = Driver(config, on_load=advance, defaults=defaults)
+    memory.settle()
     with contextlib.closing(driver):
         _note_missing_switch(driver.processor)
         yield driver
@@ -75,6 +76,7 @@ class Scale(NamedTuple):
     ) -> Iterator[tuple["Relay", "InputProcessor"]]:
         from forerun.replicas import cluster
 
+        memory.settle()
         cluster.check_device(config.device)
         cluster.prepare(self.address)
         with needing_extra("ray", "--replicas"):

@@ -6,12 +6,13 @@ import logging
 import os
 import re
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli import jsontext, loading, terminal
+from forerun.cli import jsontext, loading, memory, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
 from forerun.config.defaults import Defaults
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from forerun.text import Tokenizer
 
 _KEY_VARIABLE = "FORERUN_API_KEY"
+_IDLE_SECONDS = 0.5
 
 
 def serve(
@@ -73,6 +75,8 @@ def serve(
         from forerun.server.app import create_app
 
         processor = processor.with_defaults(defaults)
+        if scale:
+            processor.grammars.prepare()
         if template:
             _try_template(processor.tokenizer)
         name, *aliases = [it for it in served_model_name or () if it] or [config.model]
@@ -81,6 +85,7 @@ def serve(
         _stop_at_sigterm(server.stop)
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
         logging.getLogger("forerun").setLevel(logging.INFO)
+        memory.settle()
         gc.freeze()  # a full collection stops every stream, so spare it what lives for ever
         terminal.note(f"serving {name} at {url_of(listener)}/v1")
         server.run([listener])
@@ -95,10 +100,36 @@ def _one_engine(
 
     with explaining_name(config.model), terminal.progress("Loading") as advance:
         engine, processor = load_engine(config, advance, template)
-    with contextlib.closing(Service(engine, max_queued)) as service:
+    with (
+        contextlib.closing(Service(engine, max_queued)) as service,
+        _once_idle(service, processor.grammars.prepare),  # or the first one would pause streams
+    ):
         yield service, processor
     if service.error:  # so that a supervisor restarts it
         raise service.error
+
+
+@contextlib.contextmanager
+def _once_idle(dispatcher: "Dispatcher", work: Callable[[], None]) -> Iterator[None]:
+    """For work that holds the GIL, and that neither the start nor a reply should wait for."""
+    has_ended = threading.Event()
+
+    def wait() -> None:
+        steps = None
+        while not has_ended.wait(_IDLE_SECONDS):
+            now = dispatcher.gauges()
+            if now.steps == steps and not (now.running or now.waiting):
+                with contextlib.suppress(Exception):  # the request that needs it will report it
+                    work()
+                return memory.trim()
+            steps = now.steps
+
+    (thread := threading.Thread(target=wait, name="forerun-idle", daemon=True)).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
 
 
 def _stop_at_sigterm(stop: Callable[[], None]) -> None:

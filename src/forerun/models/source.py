@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import huggingface_hub as hub  # loads its parts on first use, so a folder does not pay for them
 
 from forerun.errors import ModelError, OptionError
+from forerun.models.hub_cache import stored_commit
 from forerun.models.hub_errors import hub_errors
 
 _CHUNK_BYTES = 1 << 20
@@ -103,10 +104,10 @@ class _HubFiles(ModelFiles):
     keeps the listing on disk, so a downloaded model starts without any request.
     """
 
-    def __init__(self, name: str, snapshot: Path) -> None:
+    def __init__(self, name: str, snapshot: Path, sizes: dict[str, int] | None = None) -> None:
         super().__init__(name, snapshot)
         self._commit = snapshot.name
-        self._sizes = {
+        self._sizes = sizes or {
             file.path: file.size for file in hub.get_cached_repo_tree(name, revision=self._commit)
         }
 
@@ -166,6 +167,11 @@ def locate(model: str, revision: str | None = None, needed: Needed | None = None
         raise ModelError(f"{model} is a file; give the folder that holds config.json")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise ModelError(f"{model}: no such folder")
+    if stored := stored_commit(model, revision):
+        files = _HubFiles(model, *stored)
+        with suppress(ModelError):
+            if all(map(files.is_on_disk, needed(files) if needed else ["config.json"])):
+                return files
     with hub_errors(model, revision=revision):
         if needed:
             return _open_for(model, revision, needed)

@@ -48,27 +48,27 @@ class Grammars:
     def prepare(self) -> None:
         """Does ahead all that holds the GIL for a time that grows with the vocabulary."""
         if self.end_ids:
-            self._index()
+            self._index(starts_sandbox=False)  # which takes memory, and pauses nothing later
             _ = self.source
 
     def compile(self, shape: StructuredOutputsParams) -> "Grammar":
         if not self.end_ids:
             raise unenforceable("the model has no end-of-turn token")
-        self._index()
+        self._index(starts_sandbox=True)
         with self._lock:
             grammar = self._cached(shape)
         grammar.compile()
         return grammar
 
-    def _index(self) -> None:
+    def _index(self, starts_sandbox: bool) -> None:
         from forerun.sampling import matchers
 
         with self._lock:
             if not self.vocabulary:
                 with ThreadPoolExecutor(1) as meanwhile:  # a sandbox takes as long to start
-                    meanwhile.submit(
-                        sandbox.run, matchers.screen, StructuredOutputsParams(regex="a")
-                    )
+                    if starts_sandbox:
+                        shape = StructuredOutputsParams(regex="a")
+                        meanwhile.submit(sandbox.run, matchers.screen, shape)
                     encode = functools.partial(self._tokenizer.encode, add_special_tokens=False)
                     self.vocabulary = matchers.Vocabulary(self._pieces, self.end_ids, encode)
 

@@ -5,15 +5,17 @@ import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from functools import cache, partial
+from inspect import iscoroutinefunction
+from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from pydantic.json_schema import models_json_schema
+from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from forerun.config.checks import brief
 from forerun.engine.request import InputProcessor
@@ -23,7 +25,7 @@ from forerun.server.builder import ResponseBuilder
 from forerun.server.endpoints import ENDPOINTS, Endpoint
 from forerun.server.errors import ApiError, json_response, translate
 from forerun.server.exchange import Exchange
-from forerun.server.fields import Validator
+from forerun.server.fields import Validator, build
 from forerun.server.messages_request import MessagesRequest
 from forerun.server.metrics import Metrics
 from forerun.server.middleware import CLIENT_LEFT, AllowOrigins, LogRequests, RequireKey
@@ -45,31 +47,24 @@ def create_app(
     api_key: str | None = None,
     allowed_origins: Sequence[str] = (),
     aliases: Sequence[str] = (),
-) -> FastAPI:
+) -> Starlette:
     """A request may name `model` or one of its `aliases`. Replies name the first."""
-    processor.grammars.prepare()  # or the first grammar would pause every stream
-    # The two documentation pages would load their scripts from a CDN.
-    app = FastAPI(
-        title="Forerun",
-        version="1",
-        docs_url=None,
-        redoc_url=None,
-        redirect_slashes=False,
-    )
+    app = Starlette()
+    app.router.redirect_slashes = False
     routes = _Routes(app, dispatcher, processor, [model, *aliases])
     for path, endpoint in ENDPOINTS.items():
         routes.generating(path, endpoint)
     routes.computing("/v1/messages/count_tokens", MessagesRequest, messages.count_tokens)
     routes.computing("/tokenize", tokens.TokenizeRequest, tokens.tokenize)
     routes.computing("/detokenize", tokens.DetokenizeRequest, tokens.detokenize)
-    app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)(page.response)
-    app.get("/v1/models")(routes.list_models)
-    app.get("/v1/models/{model:path}")(routes.retrieve_model)
-    app.get("/tokenizer_info")(routes.describe_tokenizer)
-    app.get("/health")(routes.health)
-    app.head("/health", include_in_schema=False)(routes.health)
-    app.get("/metrics", response_class=Response)(routes.scrape)
-    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(routes.schemas())
+    routes.get("/", page.response, include_in_schema=False)
+    routes.get("/v1/models", routes.list_models)
+    routes.get("/v1/models/{model:path}", routes.retrieve_model)
+    routes.get("/tokenizer_info", routes.describe_tokenizer)
+    routes.get("/health", routes.health)
+    routes.get("/metrics", routes.scrape, response_class=Response)
+    routes.get("/openapi.json", cache(routes.describe), include_in_schema=False)
+    app.state.paths = routes.paths
 
     for kind in (ApiError, HTTPException, QueueFull, ForerunError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
@@ -82,13 +77,19 @@ def create_app(
 
 
 class _Routes:
-    """Bodies are read here and not by FastAPI, which would parse them on the event loop."""
+    """Bodies are read here, and parsed off the event loop."""
 
     def __init__(
-        self, app: FastAPI, dispatcher: Dispatcher, processor: InputProcessor, names: Sequence[str]
+        self,
+        app: Starlette,
+        dispatcher: Dispatcher,
+        processor: InputProcessor,
+        names: Sequence[str],
     ) -> None:
         self.metrics = Metrics(dispatcher)
+        self.paths: list[str] = []
         self._app = app
+        self._described: list[dict[str, Any]] = []
         self._dispatcher = dispatcher
         self._processor = processor
         self._model = names[0]
@@ -104,6 +105,14 @@ class _Routes:
             "max_model_len": processor.max_len,
         }
         self._cards = {name: {"id": name} | card for name in names}
+
+    def get(self, path: str, handler: Callable[..., Any], **described: Any) -> None:
+        call = handler if iscoroutinefunction(handler) else partial(run_in_threadpool, handler)
+
+        async def endpoint(request: Request) -> Any:
+            return await call(**request.path_params)
+
+        self._add(path, "GET", endpoint, {"endpoint": handler} | described)
 
     def generating(self, path: str, endpoint: Endpoint) -> None:
         def begin(data: bytes) -> ResponseBuilder | Callable[[], ResponseBuilder]:
@@ -153,18 +162,36 @@ class _Routes:
     async def scrape(self) -> Response:
         return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def schemas(self) -> Json:
-        _, document = models_json_schema(
+    def describe(self) -> Response:
+        from fastapi import FastAPI  # slow to import, and needed for nothing else
+
+        describer = FastAPI(title="Forerun", version="1")
+        for route in self._described:
+            describer.add_api_route(**route)
+        for schema in self._bodies:
+            build(schema)
+        _, schemas = models_json_schema(
             [(schema, "validation") for schema in self._bodies], ref_template=_SCHEMA_REFERENCE
         )
-        return dict(document["$defs"])
+        document = describer.openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return json_response(document)
+
+    def _add(self, path: str, method: str, endpoint: Callable[..., Any], described: Json) -> None:
+        self._app.add_route(path, endpoint, [method])
+        self._described.append(
+            {"path": path, "methods": [method], "endpoint": endpoint} | described
+        )
+        self.paths += [path] if described.get("include_in_schema", True) else []
 
     def _post(self, path: str, schema: type[Addressed], endpoint: Callable[..., object]) -> None:
         self._bodies.append(schema)
         reference = {"$ref": _SCHEMA_REFERENCE.format(model=schema.__name__)}
         described = {"required": True, "content": {"application/json": {"schema": reference}}}
         name = schema.__name__.removesuffix("Request").lower()
-        self._app.post(path, name=name, openapi_extra={"requestBody": described})(endpoint)
+        self._add(
+            path, "POST", endpoint, {"name": name, "openapi_extra": {"requestBody": described}}
+        )
 
     def _parse(self, schema: type[A], data: bytes) -> A:
         fields = self._validator.check(schema, body.parse(data))
@@ -189,7 +216,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return Response(status_code=CLIENT_LEFT)
     path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 404:
-        advice = _route_advice(path, request.app.openapi()["paths"])
+        advice = _route_advice(path, request.app.state.paths)
         error = ApiError(f"there is no route {brief(path)}; {advice}", status=404)
     return translate(error).response(path)
 

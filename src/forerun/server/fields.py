@@ -39,7 +39,7 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Fields(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow")
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
     unsupported: ClassVar[Unsupported] = {}
     # Fields that leave the reply as it is.
@@ -95,6 +95,13 @@ def by_type(default: str, skipped: str, **members: type[BaseModel]) -> Any:
 
 
 F = TypeVar("F", bound=Fields)
+_building = threading.Lock()
+
+
+def build(schema: type[Fields]) -> None:
+    """At first use, since building them all would delay the start. Two threads must not."""
+    with _building:
+        schema.model_rebuild()
 
 
 class Validator:
@@ -106,6 +113,7 @@ class Validator:
 
     def check(self, schema: type[F], body: Json) -> F:
         notices: list[tuple[str, str]] = []
+        build(schema)
         try:
             fields = schema.model_validate(body, context=notices)
         except ValidationError as error:

@@ -1,36 +1,33 @@
 """Where a GGUF's tensors lie, in one file or in several parts."""
 
+import enum
 import functools
 import math
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
 
 from forerun.errors import ModelError
 from forerun.models.gguf.choice import parts_of
 from forerun.models.gguf.header import MAX_HEADER_BYTES, Header, Listed, corrupt, read_header
+from forerun.models.gguf.types import Type as Type
+from forerun.models.gguf.types import block_of, dequantize, name_of, readable_type
 from forerun.models.source import ModelFiles
 
-Type = gguf.GGMLQuantizationType
-
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
-# Layouts for ARM that llama.cpp has dropped, and that many repositories still hold.
-_RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
-_NEWER_TYPES = {43: "F8_E4M3"}  # than the gguf package
-_TYPE_NAMES = _RETIRED_TYPES | _NEWER_TYPES | {kind.value: kind.name for kind in Type}
+_USUAL_ALIGNMENT = 32
 
 
 class Placed(NamedTuple):
     shape: tuple[int, ...]
-    type: Type
+    type: Any  # a `Type`, or a newer member of the gguf package's
     file: str
     offset: int  # of its first byte in the file
 
     @property
     def bytes(self) -> int:
-        block_weights, block_bytes = gguf.GGML_QUANT_SIZES[self.type]
+        block_weights, block_bytes = block_of(self.type)
         return math.prod(self.shape) // block_weights * block_bytes
 
 
@@ -77,7 +74,7 @@ class Layout:
         data = b"".join(self.files.chunks(tensor.file, tensor.offset, tensor.offset + tensor.bytes))
         if len(data) != tensor.bytes:
             raise corrupt(self.name, f"the file ends within {name}")
-        return gguf.dequantize(np.frombuffer(data, np.uint8), tensor.type)
+        return dequantize(np.frombuffer(data, np.uint8), tensor.type)
 
     def wrong_shape(self, name: str, shape: tuple[int, ...]) -> ModelError:
         return ModelError(
@@ -95,7 +92,7 @@ class Layout:
 
     def _place(self, part: str, header: Header) -> list[tuple[str, Placed]]:
         name, size = header.metadata.name, self.files.size(part) or 0
-        alignment = header.metadata.integer("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        alignment = header.metadata.integer("general.alignment", _USUAL_ALIGNMENT)
         if alignment.bit_count() != 1:
             raise header.metadata.refusal("general.alignment", "must be a power of two")
         data_start = end = header.end + -header.end % alignment
@@ -114,21 +111,11 @@ class Layout:
         return tensors
 
 
-def _type(model: str, tensor: Listed) -> Type:
-    type_name = _TYPE_NAMES.get(tensor.type, f"of type {tensor.type}")
-    if not _can_dequantize(tensor.type):
-        raise ModelError(f"{model}: tensor {tensor.name} is {type_name}, which is not supported")
-    kind = Type(tensor.type)
+def _type(model: str, tensor: Listed) -> enum.IntEnum:
+    if (kind := readable_type(tensor.type)) is None:
+        name = name_of(tensor.type)
+        raise ModelError(f"{model}: tensor {tensor.name} is {name}, which is not supported")
     fits = len(tensor.shape) >= (1 if kind in FLOAT_TYPES else 2) and all(tensor.shape)
-    if not fits or tensor.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
-        raise corrupt(model, f"{type_name} tensor {tensor.name} has shape {tensor.shape}")
+    if not fits or tensor.shape[-1] % block_of(kind)[0]:
+        raise corrupt(model, f"{kind.name} tensor {tensor.name} has shape {tensor.shape}")
     return kind
-
-
-@functools.cache
-def _can_dequantize(code: int) -> bool:
-    try:
-        gguf.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[Type(code)][1], np.uint8), Type(code))
-    except (ValueError, NotImplementedError):
-        return False
-    return True

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from gguf import TokenType
 
 from forerun.models.gguf.ending import FIM_ROLES, ROLES, ending_ids
 from forerun.models.gguf.metadata import Metadata
@@ -11,7 +10,8 @@ from forerun.models.gguf.splitting import SPLITTINGS, Step, byte_level
 
 _SPACE = "▁"
 _LONGEST_PIECE = 512  # characters, in SentencePiece
-_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
+_SPECIAL = (_CONTROL, _UNKNOWN)
 # No key says so, but Phi-3's added tokens swallow the space after them, apart from these.
 _UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _ROLES = {
@@ -42,7 +42,7 @@ class Vocabulary:
             )
         self._types = keys.numbers("token_type", len(self._tokens))
         # Not plain text, and so matched whole in a prompt.
-        is_added = np.isin(self._types, (*_SPECIAL, TokenType.USER_DEFINED))
+        is_added = np.isin(self._types, (*_SPECIAL, _USER_DEFINED))
         self._added: dict[str, int] = {
             self._tokens[id]: id for id in np.flatnonzero(is_added).tolist() if self._is_real(id)
         }
@@ -99,9 +99,7 @@ class Vocabulary:
         if self._keys.flag("add_space_prefix", not self._is_gemma4):
             normalizers.append({"type": "Prepend", "prepend": _SPACE})
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        unknown = (
-            token for token, id in self._added.items() if self._types[id] == TokenType.UNKNOWN
-        )
+        unknown = (token for token, id in self._added.items() if self._types[id] == _UNKNOWN)
         merges = self._stated_merges(ids) if self._is_gemma4 else self._merges_by_score(ids)
         model = {"type": "BPE", "vocab": ids, "merges": merges}
         fallback = {"byte_fallback": True, "fuse_unk": True, "unk_token": next(unknown, None)}
@@ -124,7 +122,7 @@ class Vocabulary:
         """SentencePiece joins the neighbours that make the best token, however they divide it."""
         scores = self._keys.numbers("scores", len(self._tokens)).astype(float)
         ranked = np.argsort(-scores, kind="stable")
-        ordinary = ranked[self._types[ranked] == TokenType.NORMAL].tolist()
+        ordinary = ranked[self._types[ranked] == _NORMAL].tolist()
         return [
             (token[:cut], token[cut:])
             for token in (self._tokens[id] for id in ordinary if self._is_real(id))
