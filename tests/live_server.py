@@ -144,10 +144,19 @@ class Served:
 
 @contextlib.contextmanager
 def serve(
-    model, *, max_queued=256, api_key=None, origins=(), aliases=(), chat_template=None, **options
+    model,
+    *,
+    max_queued=256,
+    api_key=None,
+    origins=(),
+    aliases=(),
+    chat_template=None,
+    defaults=None,
+    **options,
 ):
     config = EngineConfig(model=model, **{"threads": 1, "kv_cache_tokens": 16384, **options})
     engine, processor = load_engine(config, None, chat_template)
+    processor = processor.with_defaults(defaults) if defaults else processor
     with listen("127.0.0.1", 0) as listener:
         # Connections inherit this, so a reader that stalls fills its socket soon.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import pickle
 import shutil
 import weakref
 
 import numpy as np
 import pytest
+import yaml
 from transformers import AutoTokenizer
 
 from forerun import LLM, ForerunError, ModelError, OptionError, PromptError, SamplingParams
@@ -128,6 +130,15 @@ def test_default_sampling_gives_way_to_a_request(tiny, llm):
     assert reply(tuned, 99) == reply(tuned, None) == reply(llm, **chosen)
     assert reply(tuned, presence_penalty=0) == reply(llm, temperature=0) != reply(tuned)
     assert reply(tuned, temperature=1) == reply(llm, temperature=1, presence_penalty=-2)
+    sent = pickle.loads(pickle.dumps(SamplingParams(ignore_eos=True, seed=1)))
+    assert ids(tuned.generate("a", sent)) == reply(tuned)
+
+
+def test_options_and_results_are_of_plain_types(llm):
+    params = SamplingParams(max_tokens=1)
+    [result] = llm.chat([{"role": "user", "content": "a < b"}], params)
+    saved = yaml.safe_load(yaml.safe_dump([dataclasses.asdict(it) for it in (params, result)]))
+    assert (SamplingParams(**saved[0]), saved[1]["prompt"]) == (params, result.prompt)
 
 
 def test_the_models_own_sampling_can_be_dropped(tiny, llm, tmp_path):

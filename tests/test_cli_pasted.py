@@ -130,7 +130,8 @@ def test_flags_that_are_honoured(read, line, expected):
         (
             """--default-chat-template-kwargs '{"a": 1}' --reasoning off --reasoning-budget 8""",
             Defaults(
-                chat_template_kwargs={"a": 1, "enable_thinking": False},
+                chat_template_kwargs={"a": 1},
+                thinking=False,
                 sampling={"thinking_token_budget": 8},
             ),
         ),

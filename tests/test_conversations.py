@@ -99,6 +99,12 @@ def test_a_request_overrides_the_default_variables(folder):
     assert plan_chat(tokenizer, ASK, effort="high").prompt == "high True"
 
 
+def test_a_switch_overrides_the_default_under_its_other_name(folder):
+    tokenizer = load(folder, "{{ thinking }}")
+    tokenizer.template.default_kwargs = {"enable_thinking": False, "thinking": False}
+    assert plan_chat(tokenizer, ASK, template_kwargs={"enable_thinking": True}).prompt == "True"
+
+
 @pytest.mark.parametrize(
     "source",
     [

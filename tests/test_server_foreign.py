@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from forerun.config.defaults import Defaults
 from forerun.server import limits
 from forerun.text.schemas import relaxed
 from live_server import (
@@ -118,6 +119,37 @@ def test_a_prompt_can_be_truncated(served):
     assert (len(ids), spelled(served, ids).endswith("sky end")) == (510, True)
     usage = served.send(CHAT, SHORT[CHAT] | {"truncate_prompt_tokens": 4}).json["usage"]
     assert usage["prompt_tokens"] == 4
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("prompt", ["Why is the sky blue?", [50, 60, 70, 80]])
+def test_an_echo_is_of_what_truncating_kept(served, prompt, side):
+    cut = {"truncate_prompt_tokens": 3, "truncation_side": side}
+    echoed = choice(served, prompt=prompt, echo=True, max_tokens=0, logprobs=0, **cut)
+    assert echoed["text"] == spelled(served, echoed["prompt_token_ids"])
+    assert echoed["logprobs"]["text_offset"][0] == 0
+
+
+def test_the_servers_default_length_holds_for_completions(tiny):
+    with serve(tiny, defaults=Defaults(max_tokens=20)) as served:
+        assert len(choice(served, max_tokens=None, ignore_eos=True)["token_ids"]) == 20
+        assert len(choice(served, max_tokens=3, ignore_eos=True)["token_ids"]) == 3
+
+
+def test_efforts_and_switches_reach_a_template_under_its_own_names(tiny, monkeypatch):
+    seen = prompts_seen(monkeypatch)
+    cases = [
+        (RESPONSES, {"reasoning": {"effort": "disabled"}}, "<|>"),
+        (CHAT, {"reasoning_effort": "default"}, "<|>"),
+        (CHAT, {"reasoning_effort": "ultra"}, "<max|True>"),
+        (CHAT, {"enable_thinking": True}, "<|True>"),
+        (MESSAGES, {"thinking": {"type": "adaptive"}}, "<|True>"),
+        (MESSAGES, {"thinking": {"type": "disabled"}}, "<none|False>"),
+    ]
+    with serve(tiny, chat_template="<{{ reasoning_effort }}|{{ thinking }}>") as served:
+        for path, fields, _ in cases:
+            assert served.send(path, SHORT.get(path, SHORT[CHAT]) | fields).status == 200
+    assert seen == [prompt for *_, prompt in cases]
 
 
 def test_thinking_under_its_other_names(served, monkeypatch):
@@ -241,6 +273,7 @@ def test_the_tokenizer_is_described(served):
         ("/v1/embeddings", {"input": "a"}, "only generates text"),
         ("/api/chat", SHORT[CHAT], "Ollama"),
         (CHAT, SHORT[CHAT] | {"model": "llama3.2:3b"}, "--served-model-name"),
+        (MESSAGES, SHORT[CHAT] | {"model": "claude"}, "--served-model-name"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
         (
             RESPONSES,

@@ -7,6 +7,7 @@ import anthropic
 import pytest
 from anthropic.types import Message
 
+from forerun.config.defaults import Defaults
 from live_server import (
     CALL,
     HELLO,
@@ -142,6 +143,17 @@ def test_a_prefilled_reply_is_continued(ask, monkeypatch, prefill):
     assert (blocks(reply), reply.stop_reason) == ([("text", " the air.")], "end_turn")
 
 
+def test_the_assistants_messages_in_a_row_are_one_turn(ask, monkeypatch):
+    seen = prompts_seen(monkeypatch)
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "a"}
+    parts = [said("assistant", block) for block in (thought, text("Looking."), USE)]
+    result = said("user", {"type": "tool_result", "tool_use_id": "a", "content": "Snow"})
+    ask([*HELLO, *parts, result], 1)
+    assert seen[0].split("<|im_start|>")[2].startswith("assistant\n<think>Hm.</think>Looking.<tool")
+    ask([*HELLO, said("assistant", text("It is")), said("assistant", text(""))], 1)
+    assert seen[-1].endswith("blue?<|im_end|>\n<|im_start|>assistant\nIt is")
+
+
 def test_a_stop_sequence_is_named(ask, monkeypatch):
     dictate(monkeypatch, "One. Two! Three.")
     reply = ask(stop_sequences=["?", "!"])
@@ -191,6 +203,15 @@ def test_a_limit_that_the_cache_cannot_hold_is_cut_to_fit(tiny):
         reply = served.send(MESSAGES, body).json
     assert reply["stop_reason"] == "model_context_window_exceeded"
     assert reply["usage"]["input_tokens"] + reply["usage"]["output_tokens"] == 64
+
+
+@pytest.mark.parametrize(
+    ("cap", "reason"), [(5, "max_tokens"), (None, "model_context_window_exceeded")]
+)
+def test_the_servers_cap_is_no_full_context(tiny, cap, reason):
+    with serve(tiny, max_model_len=64, defaults=Defaults(max_new_tokens=cap)) as served:
+        body = {"messages": HELLO, "max_tokens": 32000, "ignore_eos": True}
+        assert served.send(MESSAGES, body).json["stop_reason"] == reason
 
 
 @pytest.mark.parametrize(

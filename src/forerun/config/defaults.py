@@ -6,8 +6,10 @@ from typing import Any
 
 from forerun.config.checks import boolean, integer, json_object, merged, option, options
 from forerun.config.foreign.translation import Translation
-from forerun.config.sampling import SamplingParams, Unset
+from forerun.config.sampling import NO_PENALTY, SamplingParams
 from forerun.errors import OptionError
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # DeepSeek and Granite have the second
 
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "thinking_token_budget"),
@@ -50,8 +52,7 @@ class Defaults:
         return {k: v for k, v in own.items() if not (self.neutral_sampling and k in _DRAWING)}
 
     def template_variables(self) -> dict[str, Any]:
-        """DeepSeek's and Granite's templates have the second name for the switch."""
-        names = () if self.thinking is None else ("enable_thinking", "thinking")
+        names = () if self.thinking is None else THINKING_SWITCHES
         return {**(self.chat_template_kwargs or {}), **dict.fromkeys(names, self.thinking)}
 
     def fill(self, params: SamplingParams) -> dict[str, Any]:
@@ -59,5 +60,5 @@ class Defaults:
         return {
             name: value
             for name, value in (self.sampling or {}).items()
-            if getattr(params, name) is None or isinstance(getattr(params, name), Unset)
+            if getattr(params, name) is None or getattr(params, name) is NO_PENALTY
         }

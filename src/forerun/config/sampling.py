@@ -24,13 +24,13 @@ MAX_PREDICTION_LENGTH = 2**20
 # What applies when neither the request nor the model says: the model's own distribution.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
-
-class Unset(float):
-    """A penalty of 0 that nobody asked for, which a server's default may replace."""
+# A 0 that nobody asked for, which a server's default may replace. It is known by its identity,
+# since writers such as YAML's refuse a subclass of float.
+NO_PENALTY = float("0")
 
 
 def _penalty(name: str, value: Any) -> float:
-    return value if isinstance(value, Unset) else float(number(-2, 2)(name, value))
+    return value if value is NO_PENALTY else float(number(-2, 2)(name, value))
 
 
 def _top_p(name: str, value: Any) -> float:
@@ -154,8 +154,8 @@ class SamplingParams:
     )
     ignore_eos: bool = option(boolean, default=False)
     repetition_penalty: float | None = option(number(1e-6, 1e6), default=None)
-    presence_penalty: float = option(_penalty, default=Unset())
-    frequency_penalty: float = option(_penalty, default=Unset())
+    presence_penalty: float = option(_penalty, default=NO_PENALTY)
+    frequency_penalty: float = option(_penalty, default=NO_PENALTY)
     logit_bias: dict[int, float] | None = option(_logit_bias, default=None, hash=False)
     logprobs: int | None = option(integer(0, MAX_LOGPROBS), default=None)
     logprob_token_ids: Sequence[int] = option(_logprob_token_ids, default=())  # stored as a tuple
@@ -165,6 +165,10 @@ class SamplingParams:
     # Neither of these changes the output.
     prediction: str | None = option(_prediction, default=None)
     speculate: bool = option(boolean, default=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle would lose the identity of `NO_PENALTY`, so the class's default stands in."""
+        return {name: value for name, value in vars(self).items() if value is not NO_PENALTY}
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

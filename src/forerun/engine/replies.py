@@ -37,6 +37,7 @@ def prepare_reply(
         plan = channels or (None if chat == PLAIN_CHAT else chat.plan(tokenizer, messages))
         text = plan.prompt if plan else tokenizer.render_chat(messages)
         prompt = {"prompt_token_ids": processor.encode(text, add_special_tokens=False)}
+        text = str(text)  # writers such as YAML's refuse a subclass
         if channels and (output or not chat.tools):
             params = dataclasses.replace(params, structured_outputs=channels.constraint)
         if plan and (channels or chat.tools):

@@ -202,8 +202,8 @@ class _Routes:
         if name not in _ANY_MODEL and name not in self._cards:
             message = f"the model {brief(name)} does not exist; this server has {self._model!r}"
             if name and ":" in name:
-                message += ". It does not pull models by name, as Ollama does; give that name, or "
-                message += "start it with --served-model-name to answer to yours"
+                message += ", and does not pull models by name, as Ollama does"
+            message += ". Give that name, or start it with --served-model-name to answer to yours"
             raise ApiError(message, "model", status=404, code="model_not_found")
 
     def _check_alive(self) -> None:

@@ -5,14 +5,14 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from forerun.server import limits
-from forerun.server.conversation import ConversationOptions, Function, Toolbox, ToolMode
+from forerun.server.conversation import AnyEffort, ConversationOptions, Function, Toolbox, ToolMode
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
 from forerun.server.foreign import Unsupported
 from forerun.server.options import ChoiceOptions, TextPart, TopLogprobs
 from forerun.server.wire import Json
 from forerun.text import Tokenizer
-from forerun.text.tools import ChatPlan, Effort
+from forerun.text.tools import ChatPlan
 
 
 class CalledFunction(Fields):
@@ -98,7 +98,7 @@ class ChatRequest(ChoiceOptions, ConversationOptions):
     top_logprobs: TopLogprobs | None = None
     tools: ChatTools | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: AnyEffort = None
     verbosity: str | None = None
     return_token_drafters: bool | None = None
 

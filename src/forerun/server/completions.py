@@ -41,13 +41,16 @@ class CompletionRequest(ChoiceOptions):
         is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         return [prompt] if is_single else list(prompt)
 
-    def length_limit(self) -> int | None:
-        if self.value_of("max_tokens") is None:
-            return max(_DEFAULT_MAX_TOKENS, self.min_tokens or 0)
-        return super().length_limit()
+    def was_cut(self, tokenizer: Tokenizer, prompt: str, ids: Sequence[int]) -> bool:
+        if self.truncate_prompt_tokens is None:
+            return False
+        return len(ids) < len(tokenizer.encode(prompt, self.add_special_tokens is not False))
 
 
 def prepare(body: CompletionRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
+    if body.value_of("max_tokens") is None:
+        usual = processor.defaults.max_tokens or _DEFAULT_MAX_TOKENS
+        body.max_tokens = max(usual, body.min_tokens or 0)
     infill = _infill(body, processor.tokenizer) if body.suffix else None
     echoed = body.logprobs if body.echo else None
     params = body.sampling(
@@ -110,7 +113,10 @@ class CompletionBuilder(ChoicesBuilder):
         )
         self._is_echoed, self._scores_prompt = bool(body.echo), body.prompt_logprobs is not None
         self._cursors: dict[int, _Cursor] = {}
-        self._echoes = [self._text_of(prompt) if body.echo else "" for prompt in body.prompts()]
+        self._echoes = [
+            self._echo(body, prompt, request.prompt_ids) if body.echo else ""
+            for prompt, request in zip(body.prompts(), requests, strict=True)
+        ]
 
     def push(self, delta: Delta) -> Iterable[str]:
         choice = self._choice(delta)
@@ -151,10 +157,10 @@ class CompletionBuilder(ChoicesBuilder):
                 choice["prompt_token_ids"] = request.prompt_ids
         return choice
 
-    def _text_of(self, prompt: str | list[int]) -> str:
-        if isinstance(prompt, str):
+    def _echo(self, body: CompletionRequest, prompt: str | list[int], ids: Sequence[int]) -> str:
+        if isinstance(prompt, str) and not body.was_cut(self._tokenizer, prompt, ids):
             return prompt
-        return "".join(logprobs.spell_out(self._tokenizer, prompt))
+        return "".join(logprobs.spell_out(self._tokenizer, ids))
 
     def _offsets_in(self, text: str, tokens: Sequence[int]) -> list[int]:
         """Counted from the end, since a tokenizer may put tokens before the text."""

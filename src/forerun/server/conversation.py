@@ -3,9 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from forerun.config.checks import brief
+from forerun.config.defaults import THINKING_SWITCHES
 from forerun.engine.request import InputProcessor, Request
 from forerun.outputs import Delta
 from forerun.server import body, foreign
@@ -20,6 +21,14 @@ from forerun.text.tools import ChatPlan, Effort, Event, Reasoning, Tool, plan_ch
 ToolMode = Literal["auto", "none", "required"]
 
 UNSEEN = "[an image or a file, which this model cannot read]"
+
+# Codex sends "disabled" for a mode of its own that sets no level, and not to turn thinking off.
+_OTHER_EFFORTS = {"ultra": "max", **dict.fromkeys(("auto", "default", "disabled"))}
+
+AnyEffort = Annotated[
+    Effort | None,
+    BeforeValidator(lambda it: _OTHER_EFFORTS.get(it, it) if isinstance(it, str) else it),
+]
 
 
 class MediaPart(BaseModel):
@@ -75,8 +84,10 @@ class ConversationOptions(Options):
         **variables: Any,
     ) -> ChatPlan:
         """Those of `variables` that are not None go to the template."""
-        named = {"enable_thinking": self.enable_thinking} | variables
-        given = {name: value for name, value in named.items() if value is not None}
+        given = {name: value for name, value in variables.items() if value is not None}
+        own = self.chat_template_kwargs or {}
+        if (thinks := self.thinks()) is not None and own.keys().isdisjoint(THINKING_SWITCHES):
+            given |= dict.fromkeys(THINKING_SWITCHES, thinks)
         return plan_chat(
             tokenizer,
             messages,
@@ -84,7 +95,7 @@ class ConversationOptions(Options):
             tool_choice=toolbox.choice,
             parallel=self.calls_many(),
             output=self.output(),
-            template_kwargs=given | (self.chat_template_kwargs or {}),
+            template_kwargs=given | own,
             effort=effort,
             add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continues(),
@@ -94,6 +105,9 @@ class ConversationOptions(Options):
         params = self.sampling(structured_outputs=plan.constraint, **sampling)
         prompt = {"prompt_token_ids": self.tokens(processor, plan.prompt)}
         return processor.prepare(prompt, params, plan.markers)
+
+    def thinks(self) -> bool | None:
+        return self.enable_thinking
 
     def calls_many(self) -> bool:
         return self.parallel_tool_calls is not False

@@ -16,11 +16,12 @@ from forerun.text.tools import CallArguments, CallStart, ChatPlan, Content, Even
 def prepare(body: MessagesRequest, processor: InputProcessor, model: str) -> ResponseBuilder:
     plan = body.plan(processor.tokenizer)
     ids, limit = body.tokens(processor, plan.prompt), body.length_limit()
+    room = min(processor.max_len, processor.cache_tokens) - len(ids)
     if limit is not None:  # the API requires one, so agents send the most that Claude could write
-        limit = min(limit, max(1, body.min_tokens or 0, processor.cache_tokens - len(ids)))
+        limit = min(limit, max(1, body.min_tokens or 0, room))
     params = body.sampling(structured_outputs=plan.constraint, max_tokens=limit)
     request = processor.prepare({"prompt_token_ids": ids}, params, plan.markers)
-    return MessagesBuilder(body, request, plan, model)
+    return MessagesBuilder(body, request, plan, model, room)
 
 
 def count_tokens(body: MessagesRequest, processor: InputProcessor) -> Json:
@@ -31,10 +32,13 @@ def count_tokens(body: MessagesRequest, processor: InputProcessor) -> Json:
 
 
 class MessagesBuilder(ResponseBuilder):
-    def __init__(self, body: MessagesRequest, request: Request, plan: ChatPlan, model: str) -> None:
+    def __init__(
+        self, body: MessagesRequest, request: Request, plan: ChatPlan, model: str, room: int
+    ) -> None:
+        """`room` is what the context and the cache leave for the reply."""
         super().__init__("msg_", body, [request])
         self._reader = TurnReader(plan, body)
-        self._limit = body.length_limit()
+        self._limit, self._room = body.length_limit(), room
         self._blocks: list[Json] = []
         self._pieces: list[str] = []  # of the last block
         self._envelope = {"id": self.id, "type": "message", "role": "assistant", "model": model}
@@ -111,7 +115,7 @@ class MessagesBuilder(ResponseBuilder):
 
     def _stop(self, output: CompletionOutput) -> Json:
         if output.finish_reason != "stop":
-            is_full = output.finish_reason == "length" and len(output.token_ids) != self._limit
+            is_full = len(output.token_ids) == self._room != self._limit
             return {"stop_reason": "model_context_window_exceeded" if is_full else "max_tokens"}
         if isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}

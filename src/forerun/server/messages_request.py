@@ -1,15 +1,17 @@
 """The body of Anthropic's `/v1/messages`."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from forerun.server import limits
-from forerun.server.conversation import ConversationOptions, Toolbox
+from forerun.server.conversation import AnyEffort, ConversationOptions, Toolbox
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
 from forerun.server.message_blocks import (
+    AnyBlock,
     AnyTool,
     MessagesTool,
     TextBlock,
@@ -24,7 +26,7 @@ from forerun.server.options import Format, TokenCount
 from forerun.server.wire import Json
 from forerun.text import Tokenizer
 from forerun.text.roles import join_users
-from forerun.text.tools import ChatPlan, Effort
+from forerun.text.tools import ChatPlan
 
 
 class MessagesToolChoice(Fields):
@@ -41,7 +43,7 @@ class Thinking(Fields):
 
 
 class OutputConfig(Fields):
-    effort: Effort | None = None
+    effort: AnyEffort = None
     format: Format | None = None
 
 
@@ -65,16 +67,15 @@ class MessagesRequest(ConversationOptions):
 
     def plan(self, tokenizer: Tokenizer) -> ChatPlan:
         effort = self.output_config.effort if self.output_config else None
-        switch = {}
-        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
-            effort = "none"
-        elif self.thinking:
-            switch = {"enable_thinking": True}
-        return self.plan_turn(tokenizer, self._turns(), self._toolbox(), effort, **switch)
+        effort = "none" if self.thinks() is False else effort
+        return self.plan_turn(tokenizer, self._turns(), self._toolbox(), effort)
+
+    def thinks(self) -> bool | None:
+        return self.thinking.type in ("enabled", "adaptive") if self.thinking else super().thinks()
 
     def continues(self) -> bool:
-        last = self.messages[-1]
-        return last.role == "assistant" and bool(text_of(last.blocks))
+        role, blocks = self._runs()[-1]
+        return role == "assistant" and bool(text_of(blocks))
 
     def calls_many(self) -> bool:
         return not (self.tool_choice and self.tool_choice.disable_parallel_tool_use)
@@ -94,7 +95,8 @@ class MessagesRequest(ConversationOptions):
         turns = list(turns_of("system", blocks_of(self.system or "")))
         for at, message in enumerate(self.messages):
             check_blocks(message, f"messages[{at}].content")
-            turns += turns_of(message.role, message.blocks)
+        for role, blocks in self._runs():
+            turns += turns_of(role, blocks)
         if self.messages[-1].role == "assistant" and not self.continues():
             if "tool_calls" in turns[-1]:
                 raise ApiError("messages: a tool_use needs its tool_result after it", "messages")
@@ -103,6 +105,16 @@ class MessagesRequest(ConversationOptions):
             most = f"{limits.MAX_MESSAGES} messages and tool results"
             raise ApiError(f"messages: there are more than {most}", "messages")
         return join_users(turns)
+
+    def _runs(self) -> list[tuple[str, Sequence[AnyBlock]]]:
+        """Each role with its blocks. The assistant's messages in a row are one turn."""
+        runs: list[tuple[str, Sequence[AnyBlock]]] = []
+        for role, run in itertools.groupby(self.messages, lambda message: message.role):
+            if role == "assistant":
+                runs.append((role, [block for message in run for block in message.blocks]))
+            else:
+                runs += [(role, message.blocks) for message in run]
+        return runs
 
     def _toolbox(self) -> Toolbox:
         own = [tool for tool in self.tools or () if isinstance(tool, MessagesTool)]

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from forerun.server import limits
-from forerun.server.conversation import ConversationOptions, Toolbox, ToolMode
+from forerun.server.conversation import AnyEffort, ConversationOptions, Toolbox, ToolMode
 from forerun.server.errors import ApiError
 from forerun.server.fields import Fields, Many
 from forerun.server.foreign import Unsupported
@@ -16,7 +16,7 @@ from forerun.server.response_tools import ResponseTool, Target, offered
 from forerun.server.wire import Json
 from forerun.text import Tokenizer
 from forerun.text.roles import join_users
-from forerun.text.tools import ChatPlan, Effort, Tool
+from forerun.text.tools import ChatPlan, Tool
 
 
 class ResponseToolChoice(Fields):
@@ -37,7 +37,7 @@ class ReasoningOptions(Fields):
     hints = frozenset({"summary", "generate_summary", "context"})
     unsupported: ClassVar[Unsupported] = {"mode": ("standard",)}
 
-    effort: Effort | None = None
+    effort: AnyEffort = None
 
 
 class ResponseRequest(ConversationOptions):

@@ -8,14 +8,14 @@ from forerun.engine.request import InputProcessor
 from forerun.errors import ModelError
 from forerun.server import logprobs
 from forerun.server.chat_request import ChatToolChoice, ChatTools, Messages, toolbox_of
-from forerun.server.conversation import ToolMode
+from forerun.server.conversation import AnyEffort, ToolMode
 from forerun.server.errors import ApiError, blaming, check_tokenizable
 from forerun.server.fields import Many
 from forerun.server.foreign import IN_CONVERSATIONS, Unsupported
 from forerun.server.options import Addressed
 from forerun.server.wire import Json
 from forerun.text import Tokenizer
-from forerun.text.tools import Effort, plan_chat
+from forerun.text.tools import plan_chat
 
 
 class TokenizeRequest(Addressed):
@@ -25,7 +25,7 @@ class TokenizeRequest(Addressed):
     messages: Messages | None = None
     tools: ChatTools | None = None
     tool_choice: ToolMode | ChatToolChoice | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: AnyEffort = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = None

@@ -50,7 +50,6 @@ _ONLY_GENERATING = "Forerun only generates text; use another server for this"
 _PROXY = "use a reverse proxy in front of --host and --port"
 _ABSENT = "Forerun has no such feature; leave it out"
 
-_THINKING = "chat_template_kwargs.enable_thinking"
 _ROPE = "hf_overrides.rope_scaling"
 
 _DEVICE = by_value({"none": {"device": "cpu"}, "cuda0": {"device": "cuda"}}, sets("device"))
@@ -383,7 +382,7 @@ TABLE["llama.cpp"] = [
     ("--reverse-prompt= -r=", sets("stop")),
     ("--chat-template-file=", sets("chat_template")),
     ("--chat-template-kwargs=", sets("chat_template_kwargs", mapping)),
-    ("--reasoning= -rea=", by_value({"auto": AS_IT_IS}, sets(_THINKING, truth))),
+    ("--reasoning= -rea=", by_value({"auto": AS_IT_IS}, sets("thinking", truth))),
     (
         "--reasoning-effort=",
         sets("chat_template_kwargs.reasoning_effort", unless("default", read=str)),

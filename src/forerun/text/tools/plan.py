@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from forerun.config import StructuredOutputsParams
+from forerun.config.defaults import THINKING_SWITCHES
 from forerun.errors import OptionError, PromptError
 from forerun.text.roles import Turn
 from forerun.text.tokenizer import Tokenizer
@@ -25,8 +26,7 @@ _RESERVED_VARIABLES = frozenset(
     {"messages", "tools", "custom_tools", "add_generation_prompt"}
     | {"chat_template", "continue_final_message", "tokenize"}
 )
-# What templates call the switch for thinking, and the level of effort.
-_SWITCHES = ("enable_thinking", "thinking")
+# What templates call the level of effort.
 _LEVELS = ("reasoning_effort", "thinking_effort", "reasoning_strength")
 
 
@@ -63,13 +63,14 @@ def plan_chat(
     variables = dict(template_kwargs or {})
     if reserved := sorted(_RESERVED_VARIABLES & variables.keys()):
         raise OptionError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+    defaults = _overruled(tokenizer.template.default_kwargs, variables)
 
     turns = read_history(messages)
     source = tokenizer.template.source(with_tools=bool(offered))
     call_format = recognise(source, tokenizer.architecture)
 
     def render(turns: list[Turn], level: Effort | None, generation_prompt: bool) -> str:
-        given = {**tokenizer.template.default_kwargs, **_effort_variables(effort, level, variables)}
+        given = {**defaults, **_effort_variables(effort, level, variables)}
         own = {**call_format.variables(given), "add_generation_prompt": generation_prompt}
         return call_format.prompt(
             lambda turns, declared: tokenizer.template.render(turns, own | {"tools": declared}),
@@ -128,6 +129,15 @@ def _choose(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
     return () if choice == "none" else tools
 
 
+def _overruled(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's switch for thinking replaces the default under each of its names."""
+    own = [given[name] for name in THINKING_SWITCHES if name in given]
+    return {
+        name: own[0] if own and name in THINKING_SWITCHES else value
+        for name, value in defaults.items()
+    }
+
+
 def _effort_variables(
     effort: Effort | None, level: Effort | None, given: dict[str, Any]
 ) -> dict[str, Any]:
@@ -135,7 +145,7 @@ def _effort_variables(
     template whether to think."""
     switch = None if effort in (None, "medium") else effort != "none"
     variables: dict[str, Any] = {}
-    for names, value in (_SWITCHES, switch), (_LEVELS, level):
+    for names, value in (THINKING_SWITCHES, switch), (_LEVELS, level):
         if value is not None:
             chosen = next((given[name] for name in names if name in given), value)
             variables |= dict.fromkeys(names, chosen)
