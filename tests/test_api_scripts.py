@@ -77,7 +77,7 @@ def test_a_checkpoints_code_never_runs(tiny, tmp_path):
 
 
 def test_every_refusal_comes_at_once_and_before_the_model():
-    options = {"tensor_parallel_size": 2, "enable_lora": True, "quantization": "awq", "jinja": True}
+    options = {"tensor_parallel_size": 2, "enable_lora": True, "quantization": "hqq", "jinja": True}
     options |= {"data_parallel_size": 2, "download_dir": "d", "seed": 0.5}
     with pytest.raises(OptionError) as caught:
         LLM("/absent", speculative_config={"draft_tensor_parallel_size": 4}, **options)

@@ -177,7 +177,7 @@ def test_what_changes_nothing_gets_one_notice_for_each_reason_and_shows_no_value
 def test_every_refusal_comes_at_once_and_names_what_to_use(forerun):
     refused = [
         ("-tp 2", "--replicas"),
-        ("--quantization awq", "int4"),
+        ("--quantization bitsandbytes", "int4"),
         ("--kv-cache-dtype fp8", "float16"),
         ("--lora-modules a=b c=d", "merge"),
         ("--ssl-keyfile k", "reverse proxy"),

@@ -114,7 +114,7 @@ def test_a_heads_keys_need_a_head(tiny, keys):
         ({"eagle_config": {TAPS: [1, 2]}}, "fc.weight has shape (64, 192)"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state False"),
         ({"eagle_config": 3}, "eagle_config in config.json must be an object"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
     ],
     ids=str,
 )

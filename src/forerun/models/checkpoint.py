@@ -13,9 +13,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ModelError
+from forerun.models.quantized import readers, schemes
+from forerun.models.quantized.fp8 import FP8_TYPES, Fp8Tensor
+from forerun.models.quantized.parts import Part, Parts
 from forerun.models.settings import Settings
 from forerun.models.source import FileVersion, ModelFiles
-from forerun.models.tensors import NUMPY_TYPES, FloatTensor, StoredTensor
+from forerun.models.tensors import NUMPY_TYPES, FloatTensor, SelectedRows, StoredTensor
 
 ADAPTER = "adapter_config.json"
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
@@ -53,7 +56,6 @@ class _Entry:
 class Checkpoint(Settings):
     """Weights are not opened, or downloaded, until a tensor is asked for."""
 
-    least_bits = 16.0  # that a weight takes when it keeps its precision
     spellings: Sequence[tuple[str, str]] = ()  # its family's, for the names that are asked for
 
     def __init__(self, files: ModelFiles) -> None:
@@ -67,14 +69,17 @@ class Checkpoint(Settings):
             raise ModelError(f"{files.name} has no config.json")
         if isinstance(text := config.get("text_config"), dict):
             config = text | {key: value for key, value in config.items() if value is not None}
-        super().__init__(files.name, config)
-        if config.get("quantization_config"):  # which only a family that reads it lets pass
-            self.least_bits = 4.25
+        super().__init__(files.name, config | schemes.config_beside(files, config))
         self.files = files
         self.read_from = files.found
         self._asked: set[str] = set()  # tensors
         self.converted_types: set[str] = set()  # that the user has been told load as int8
         self.generation_config = files.json("generation_config.json") or {}
+
+    @cached_property
+    def least_bits(self) -> float:
+        """That a weight takes when it keeps its precision."""
+        return schemes.least_bits(self)
 
     @property
     def declared_head_layers(self) -> int:
@@ -97,7 +102,8 @@ class Checkpoint(Settings):
         return frozenset(ids)
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._entries
+        stored = self._stored_name(name)
+        return any(it in self._entries for it in (stored, *_beside(stored, readers.PACKED_WEIGHTS)))
 
     def weight_files(self) -> list[FileVersion]:
         """Those that have been opened, with their index."""
@@ -108,16 +114,20 @@ class Checkpoint(Settings):
         ]
 
     def unread(self) -> set[str]:
-        """The stored tensors that nothing has asked for."""
-        return self._entries.keys() - self._asked
+        """The stored tensors that nothing has asked for, and that could change a result."""
+        unread = self._entries.keys() - self._asked
+        return {it for it in unread if not self._is_idle(it)} if self._scheme else unread
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if quantized := self._quantized(name, shape):
+            return quantized
         entry = self._ask(name) or self._part_of_fused_experts(name, shape)
         if entry is None:
             raise ModelError(f"{self.name}: the checkpoint has no tensor {self._stored_name(name)}")
         if entry.dtype not in _STORED_TYPES:
             raise ModelError(
-                f"{self.name}: tensor {name} is {entry.dtype}; only BF16, F16 and F32 are supported"
+                f"{self.name}: tensor {name} is {entry.dtype}; only BF16, F16 and F32 are "
+                "supported, unless a quantization_config describes it"
             )
         is_row = entry.shape == (1, *shape) and len(shape) == 1  # as ERNIE stores a bias
         if entry.shape != shape and not is_row:
@@ -142,7 +152,8 @@ class Checkpoint(Settings):
 
     def skip(self, names: Iterable[str]) -> None:
         """They need no notice if they are stored and not used."""
-        self._asked.update(map(self._stored_name, names))
+        for stored in map(self._stored_name, names):
+            self._asked.update([stored, *_beside(stored, readers.COMPANIONS)])
 
     def ids(self, name: str, size: int) -> np.ndarray:
         entry = self._ask(name)
@@ -159,14 +170,43 @@ class Checkpoint(Settings):
             name = name.replace(usual, own)
         return _text_name(name)
 
-    def _part_of_fused_experts(self, name: str, shape: tuple[int, ...]) -> _Entry | None:
-        """All of a layer's experts may lie in two tensors, with each one's gate above its up."""
-        if not (match := _EXPERT.fullmatch(name)):
+    @cached_property
+    def _scheme(self) -> schemes.Scheme | None:
+        """Not before it is needed, since a user may override the config."""
+        return schemes.read_scheme(self)
+
+    def _quantized(self, name: str, shape: tuple[int, ...]) -> StoredTensor | None:
+        if len(shape) != 2 or not name.endswith(".weight") or not (scheme := self._scheme):
             return None
-        experts, index, part = match[1], int(match[2]), match[3]
-        fused_name, parts = (
-            (f"{experts}down_proj", 1) if part == "down" else (f"{experts}gate_up_proj", 2)
+        prefix = self._stored_name(name).removesuffix("weight")
+        if tensor := readers.open_quantized(Parts(self.name, prefix, self._part, shape), scheme):
+            self.skip([name])
+            return tensor
+        if name in self or not (place := _place_among_experts(name)):
+            return None
+        fused_name, index, count, part = place
+        if not (fused := self._ask(fused_name)) or fused.dtype not in FP8_TYPES:
+            return None
+        (rows, inputs), expert = shape, (index, fused.shape[0] if fused.shape else 0)
+        prefix = self._stored_name(fused_name)
+        parts = Parts(self.name, prefix, self._part, (count * rows, inputs), expert)
+        self.skip(f"{fused_name}_{it}" for it in ("scale", "scale_inv"))
+        return SelectedRows(Fp8Tensor.of(parts, "", scheme), part * rows + np.arange(rows))
+
+    def _part(self, stored: str) -> Part | None:
+        entry = self._entries.get(stored)
+        return Part(entry.shape, entry.dtype, entry.path, entry.offset) if entry else None
+
+    def _is_idle(self, stored: str) -> bool:
+        bias = self._part(stored) if stored.endswith(".bias") else None
+        return (
+            readers.is_blank_bias(bias) if bias else bool(readers.ACTIVATION_SCALE.search(stored))
         )
+
+    def _part_of_fused_experts(self, name: str, shape: tuple[int, ...]) -> _Entry | None:
+        if not (place := _place_among_experts(name)):
+            return None
+        fused_name, index, parts, part = place
         if not (fused := self._ask(fused_name)) or fused.dtype not in _STORED_TYPES:
             return fused
         rows, width = shape
@@ -175,9 +215,7 @@ class Checkpoint(Settings):
             f"tensor {fused_name} has shape {fused.shape}, which does not fit config.json",
         )
         size = rows * width * NUMPY_TYPES[_STORED_TYPES[fused.dtype]].itemsize
-        return _Entry(
-            shape, fused.dtype, fused.path, fused.offset + (index * parts + (part == "up")) * size
-        )
+        return _Entry(shape, fused.dtype, fused.path, fused.offset + (index * parts + part) * size)
 
     @cached_property
     def _entries(self) -> dict[str, _Entry]:
@@ -223,6 +261,25 @@ class Checkpoint(Settings):
             for name, at in header.items()
             if not _NOT_TEXT.match(name)
         }
+
+
+def _place_among_experts(name: str) -> tuple[str, int, int, int] | None:
+    """All of a layer's experts may lie in two tensors, with each one's gate above its up.
+
+    Gives that tensor, the expert, the matrices that it has there, and which of them this is.
+    """
+    if not (match := _EXPERT.fullmatch(name)):
+        return None
+    experts, index, part = match[1], int(match[2]), match[3]
+    if part == "down":
+        return f"{experts}down_proj", index, 1, 0
+    return f"{experts}gate_up_proj", index, 2, int(part == "up")
+
+
+def _beside(name: str, suffixes: Sequence[str]) -> list[str]:
+    """Other tensors of a weight's layer."""
+    layer, _, own = name.rpartition(".")
+    return [f"{layer}.{it}" for it in suffixes] if own == "weight" else []
 
 
 def _text_name(name: str) -> str:

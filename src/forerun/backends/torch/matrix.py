@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from forerun.backends.contract import MXFP4_LEVELS, Floats, Format, Matrix
+from forerun.backends.levels import Levels
 from forerun.backends.torch.devices import memory_errors
 from forerun.backends.torch.storage import upload
 
 GROUP = 32
-BITS: dict[Format, int] = {"int8": 8, "q8_0": 8, "int4": 4, "q4_k": 4, "mxfp4": 4}
+BITS: dict[Format, int] = {"int8": 8, "q8_0": 8, "int4": 4, "q4_1": 4, "q4_k": 4, "mxfp4": 4}
+_CENTRED = ("q4_1", "q4_k")
 
 _REACHES = (7.0, 7.4, 7.7, 8.0, 8.3, 8.6, 9.0)  # levels that a group's largest weight may take
 
@@ -65,6 +67,13 @@ def from_gguf(rows: NDArray[np.uint8], format: Format) -> Groups:
     return Groups(levels, _halves(blocks[..., :2])[..., 0])
 
 
+def from_levels(levels: Levels) -> Groups:
+    """An offset is the weight of the lowest of 16 levels, and a centre that of the ninth."""
+    scales, *offsets = torch.tensor(levels.factors).unbind(-1)
+    codes = torch.tensor(levels.codes).view(*scales.shape, GROUP)
+    return Groups(codes, scales.half(), *((8 * scales + it).half() for it in offsets))
+
+
 def _from_q4_k(blocks: torch.Tensor) -> Groups:
     """Eight groups share two units, and have six bits of each: level * scale - minimum."""
     units = _halves(blocks[..., :4]).float()
@@ -111,7 +120,7 @@ class DeviceMatrix:
         self._layout = [(inputs, self.float_type)] if self.float_type else []
         if self.bits:
             self._layout = [(groups * GROUP * self.bits // 8, torch.uint8)]
-            self._layout += [(groups, torch.float16)] * (2 if format == "q4_k" else 1)
+            self._layout += [(groups, torch.float16)] * (2 if format in _CENTRED else 1)
         self.bytes = count * self.rows * sum(size * type.itemsize for size, type in self._layout)
 
     @cached_property
@@ -133,6 +142,9 @@ class DeviceMatrix:
 
     def fill_blocks(self, part: int, first_row: int, rows: NDArray[np.uint8]) -> bool:
         return self._put_groups(part, first_row, from_gguf(rows, self.format))
+
+    def fill_levels(self, part: int, first_row: int, levels: Levels) -> bool:
+        return self._put_groups(part, first_row, from_levels(levels))
 
     def set_bias(self, part: int, bias: Floats) -> None:
         if self.bias is None:

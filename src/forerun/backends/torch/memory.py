@@ -12,6 +12,9 @@ from forerun.backends.torch.matrix import DeviceMatrix, FloatTypes
 
 
 class DeviceMemory:
+    layouts = frozenset({"int4", "q8_0", "q4_1"})
+    reorders_inputs = False
+
     def __init__(self, device: torch.device, float_types: FloatTypes) -> None:
         self.device = device
         self._float_types = float_types

@@ -21,6 +21,10 @@ _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_STORED_METHODS = (
+    *("awq", "gptq", "moe_wna16", "compressed-tensors"),
+    *("fp8", "fbgemm_fp8", "modelopt", "modelopt_fp8"),
+)
 _DRAFT_TYPES = {
     "none": "naive",
     "draft-simple": "draft_model",
@@ -35,6 +39,8 @@ def quantization(value: Any) -> Outcome:
         return {"quantization": name.removeprefix("w")}
     if name in ("none", "gguf", "mxfp4"):  # which the files say for themselves
         return {}
+    if name.removeprefix("auto_").removesuffix("_marlin") in _STORED_METHODS:
+        return Notice("a checkpoint says how it is quantized; if it is not, use int8 or int4")
     return Refusal(f"use int8 or int4 with the unquantized model, or a GGUF, not {brief(value)}")
 
 
