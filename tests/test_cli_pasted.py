@@ -174,6 +174,13 @@ def test_what_changes_nothing_gets_one_notice_for_each_reason_and_shows_no_value
     )
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq_marlin", "fp8", "compressed-tensors", "modelopt"])
+def test_the_name_of_a_stored_format_gets_a_notice(read, name):
+    found = read(f"--model o/m --quantization {name}")
+    assert found.config == config()
+    assert "a checkpoint says how it is quantized" in found.notices[0]
+
+
 def test_every_refusal_comes_at_once_and_names_what_to_use(forerun):
     refused = [
         ("-tp 2", "--replicas"),

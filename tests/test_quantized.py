@@ -37,6 +37,7 @@ def quantized(tiny, tmp_path_factory):
     return functools.cache(lambda it: write_quantized(tiny, tmp_path_factory.mktemp("q"), it))
 
 
+@functools.cache
 def scores(folder, **options):
     [result] = plain_llm(folder, kv_cache_tokens=128, **options).generate(prompt(60), SCORED)
     return np.array([next(iter(it.values())).logprob for it in result.prompt_logprobs[1:]])
@@ -46,6 +47,12 @@ def distance(folders, **options):
     """The median, since rounded inputs now and then choose another expert."""
     quantized, wide = folders
     return np.median(np.abs(scores(quantized, **options) - scores(wide)))
+
+
+def assert_close(folders):
+    """The CPU rounds a quantized product's inputs, as it does for int8."""
+    wide = folders[1]
+    assert distance(folders) < 2 * distance((wide, wide), quantization="int8")
 
 
 def one_layer(folder, tensors, config):
@@ -82,7 +89,7 @@ def test_a_reader_gives_the_weights_that_were_written(tmp_path, name, shape):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_model_scores_as_its_weights_do_in_floats(quantized, name):
-    assert distance(quantized(name)) < 0.06
+    assert_close(quantized(name))
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq 3 bits", "w8a8", "w4a16 zero points"])
@@ -112,7 +119,7 @@ def test_weights_keep_their_size(tmp_path, name, bits):
 def test_every_family(tmp_path, family):
     source = write_tiny(family, tmp_path / "source")
     for name in "awq", "gptq desc_act", "fp8 by powers of two":
-        assert distance(write_quantized(source, tmp_path / name, name)) < 0.12, name
+        assert_close(write_quantized(source, tmp_path / name, name))
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq desc_act", "w8a8", "nvidia"])
@@ -122,7 +129,7 @@ def test_any_layers_may_be_left_in_floats(tmp_path, name, skips):
     source = write_tiny("qwen3_moe", tmp_path / "source")
     folders = write_quantized(source, tmp_path, name, skips)
     tied = altered(folders[0], tmp_path / "tied", len, tie_word_embeddings=True)
-    assert distance((tied, folders[1])) < 0.1
+    assert_close((tied, folders[1]))
 
 
 @pytest.mark.parametrize("name", ["awq", "w4a16", "fp8 by block"])
@@ -172,7 +179,7 @@ def test_gptq_settings_may_differ_by_layer(tiny, tmp_path):
         weights = wide[name := f"model.layers.0.{layer}_proj.weight"].numpy()
         tensor = checkpoint.tensor(name, weights.shape)
         assert tensor.layout == layout and np.array_equal(tensor.floats(0, 999), weights)
-    assert distance(folders) < 0.06
+    assert_close(folders)
 
 
 def test_indices_that_were_never_set_are_ignored(quantized, tmp_path):
@@ -314,14 +321,6 @@ def test_a_damaged_tensor_is_named(quantized, tmp_path, name, suffix, change, ca
     with pytest.raises(ModelError) as caught:
         LLM(altered(quantized(name)[0], tmp_path, damage))
     assert cause in str(caught.value) and DOWN in str(caught.value)
-
-
-@pytest.mark.parametrize("name", ["awq", "gptq_marlin", "fp8", "compressed-tensors", "modelopt"])
-def test_vllms_name_for_a_format_gets_a_notice(quantized, caplog, name):
-    with caplog.at_level(logging.INFO, "forerun"):
-        found = scores(quantized("awq")[0], quantization=name)
-    assert "a checkpoint says how it is quantized" in caplog.text
-    assert np.array_equal(found, scores(quantized("awq")[0]))
 
 
 @pytest.mark.parametrize("device", ["torch:cpu", "cuda"])

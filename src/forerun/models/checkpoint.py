@@ -198,10 +198,9 @@ class Checkpoint(Settings):
         return Part(entry.shape, entry.dtype, entry.path, entry.offset) if entry else None
 
     def _is_idle(self, stored: str) -> bool:
-        bias = self._part(stored) if stored.endswith(".bias") else None
-        return (
-            readers.is_blank_bias(bias) if bias else bool(readers.ACTIVATION_SCALE.search(stored))
-        )
+        if stored.endswith(".bias") and (bias := self._part(stored)):
+            return readers.is_blank_bias(bias)
+        return bool(readers.ACTIVATION_SCALE.search(stored))
 
     def _part_of_fused_experts(self, name: str, shape: tuple[int, ...]) -> _Entry | None:
         if not (place := _place_among_experts(name)):

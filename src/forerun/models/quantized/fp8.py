@@ -8,7 +8,7 @@ import numpy as np
 
 from forerun.backends.contract import Floats
 from forerun.models.quantized.parts import Part, Parts
-from forerun.models.quantized.scales import BlockScales, apply
+from forerun.models.quantized.scales import SCALE_TYPES, BlockScales, apply
 from forerun.models.quantized.schemes import Scheme
 
 FP8_TYPES = "F8_E4M3", "F8_E5M2"
@@ -25,8 +25,9 @@ class Fp8Tensor:
     @classmethod
     def of(cls, parts: Parts, weight: str, scheme: Scheme) -> Self:
         """Both names are of a factor: DeepSeek's is the inverse of the one that quantized."""
-        names = f"{weight}_scale_inv", f"{weight}_scale"
-        scales = BlockScales.of(parts, next(filter(parts.find, names), names[1]), scheme)
+        inverse = f"{weight}_scale_inv"
+        name = inverse if parts.find(inverse, *SCALE_TYPES) else f"{weight}_scale"
+        scales = BlockScales.of(parts, name, scheme)
         return cls(parts.shape, parts.need(weight, *FP8_TYPES, shape=parts.shape), scales)
 
     def read(self, start: int, stop: int) -> np.ndarray:

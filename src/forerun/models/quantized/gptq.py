@@ -64,4 +64,6 @@ class GptqTensor(_TransposedTensor):
             # GPTQModel lowers a whole word at once, so a zero borrows from its neighbour.
             words = words + np.int32((2**32 - 1) // (2**bits - 1))
         points = unpack(words, bits, stop - first)[:, start - first :].T
-        return (points + 1) & 7 if self._is_lowered and bits == 3 else points
+        if self._is_lowered and bits == 3:
+            points = (points + np.uint8(1)) & np.uint8(7)
+        return points

@@ -25,8 +25,8 @@ class IntegerTensor(ABC):
         self.order: NDArray[np.int32] | None = None
         self.layout = _layout(bits, symmetric) if parts.shape[1] % GROUP == 0 else None
         self._groups = _stored_groups(parts, indices, span) if indices else None
-        if self._groups is None:
-            self._runs = np.arange(0, parts.shape[1], GROUP) // span  # the group of each
+        if self._groups is None:  # `_runs` has the group of each run of GROUP columns
+            self._runs: NDArray[np.integer] = np.arange(0, parts.shape[1], GROUP) // span
             self.layout = self.layout if span % GROUP == 0 else None
         elif self.layout:
             order = self._groups.argsort(kind="stable").astype(np.int32)

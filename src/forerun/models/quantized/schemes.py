@@ -155,7 +155,7 @@ def _gptq(config: _Section) -> Scheme:
         [it.choice("bits", bits, 2, 3, 4, 8) for it in own],
         [block for it in own for block in it.groups()],
         may_be_symmetric=True in symmetries,
-        may_have_zero_points=False in symmetries,
+        may_have_zero_points=False in symmetries or config.values.get("sym") is None,
         may_reorder=any(it.choice("desc_act", reorders, not reorders) for it in own),
         lowered_zero_points="gptq_v2" not in formats,
     )
