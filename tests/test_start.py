@@ -1,5 +1,7 @@
 """What a start leaves unimported, and the short cuts that let it."""
 
+import random
+import struct
 import subprocess
 import sys
 import threading
@@ -10,7 +12,9 @@ import numpy as np
 import pytest
 
 from forerun.cli import serve
+from forerun.errors import ModelError
 from forerun.models.gguf import types
+from forerun.models.gguf.header import read_header
 from forerun.models.hub_cache import stored_commit
 from forerun.models.source import locate
 from forerun.server.streams import Gauges
@@ -74,3 +78,25 @@ def test_a_server_prepares_for_grammars_only_once_it_is_idle(monkeypatch):
     with serve._once_idle(SimpleNamespace(gauges=gauges), done.set):
         assert done.wait(60)
     assert not states
+
+
+ODD_STRINGS = "", "\0", "a\0", "\0" * 7, "\x01" + "\0" * 7 + "a", "x" * 255, "x" * 256, "é" * 300
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.3])
+@pytest.mark.parametrize("chunk_bytes", [999, 1 << 20])
+def test_a_long_list_of_strings_is_read_in_runs(share, chunk_bytes):
+    def read(encoded):
+        items = b"".join(struct.pack("<Q", len(it)) + it for it in encoded)
+        data = struct.pack("<4sIQQQcIIQ", b"GGUF", 3, 0, 2, 1, b"k", 9, 8, len(encoded)) + items
+        data += struct.pack("<QcII", 1, b"n", 4, 7)
+        chunks = (data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes))
+        return read_header("m", chunks, len(data)).metadata
+
+    rng = random.Random(0)
+    words = ("".join(rng.choices("ab Ġ▁\n😀", k=rng.randint(1, 40))) for _ in range(9000))
+    texts = [rng.choice(ODD_STRINGS) if rng.random() < share else it for it in words]
+    metadata = read(encoded := [it.encode() for it in texts])
+    assert (metadata.texts("k"), metadata.integer("n")) == (texts, 7)
+    with pytest.raises(ModelError, match="is not UTF-8"):
+        read([*encoded[:5000], b"\xc3", b"\xa9", *encoded[5000:]])

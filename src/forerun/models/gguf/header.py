@@ -16,6 +16,8 @@ _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 22
 _MAX_DIMENSIONS = 4
 
+_FEW, _RUN_BYTES = 64, 1 << 16
+
 _STRING, _ARRAY = 8, 9
 _NUMBERS: dict[int, np.dtype[Any]] = {
     code: np.dtype(f"<{letter}") for code, letter in enumerate("BbHhIif?  Qqd") if letter != " "
@@ -82,7 +84,34 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[str]:
-        """One tight loop: a vocabulary has hundreds of thousands."""
+        """A vocabulary has hundreds of thousands, so they are taken in runs where they allow it."""
+        strings: list[str] = []
+        while left := count - len(strings):
+            run = self._plain_run(left) if left > _FEW else []
+            strings += run
+            strings += self._one_by_one(min(left - len(run), 1 if len(run) > _FEW else 16 * _FEW))
+        return strings
+
+    def _plain_run(self, most: int) -> list[str]:
+        """The next strings that have 1 to 255 bytes and no NUL, so that only lengths hold zeros."""
+        data = np.frombuffer(self._data[self.position : self.position + _RUN_BYTES], np.uint8)
+        zeros = np.flatnonzero(data == 0)
+        zeros = zeros[: min(len(zeros) // 7, most) * 7].reshape(-1, 7)
+        starts = zeros[:, 0] - 1
+        ends = starts + _LENGTH.size + data[starts]
+        fits = (starts == np.append(0, ends[:-1])) & (zeros[:, -1] == starts + 7)
+        # The last has no successor to show that its text is free of zeros.
+        if (count := int(np.argmin(np.append(fits, False))) - 1) < 1:
+            return []
+        data[starts[:count]] = 0
+        try:
+            text = data[_LENGTH.size : ends[count - 1]].tobytes().decode()
+        except UnicodeDecodeError:
+            return []
+        self.position += int(ends[count - 1])
+        return text.split("\0" * _LENGTH.size)
+
+    def _one_by_one(self, count: int) -> list[str]:
         data, at, strings = self._data, self.position, []
         for _ in range(count):
             start = at + _LENGTH.size
