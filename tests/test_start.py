@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 import pytest
 
+from forerun import SamplingParams
 from forerun.cli import serve
 from forerun.errors import ModelError
 from forerun.models.gguf import types
@@ -18,6 +19,7 @@ from forerun.models.gguf.header import read_header
 from forerun.models.hub_cache import stored_commit
 from forerun.models.source import locate
 from forerun.server.streams import Gauges
+from harness import plain_llm
 from test_source import NAME, hub  # noqa: F401
 
 
@@ -100,3 +102,9 @@ def test_a_long_list_of_strings_is_read_in_runs(share, chunk_bytes):
     assert (metadata.texts("k"), metadata.integer("n")) == (texts, 7)
     with pytest.raises(ModelError, match="is not UTF-8"):
         read([*encoded[:5000], b"\xc3", b"\xa9", *encoded[5000:]])
+
+
+def test_a_short_chat_never_copies_the_vocabulary(tiny):
+    llm = plain_llm(tiny)
+    llm.chat([{"role": "user", "content": "hi"}], SamplingParams(max_tokens=4, logprobs=2))
+    assert not {"size", "longest_token_chars"} & vars(llm._driver.processor.tokenizer).keys()

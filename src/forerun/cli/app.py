@@ -1,5 +1,6 @@
 """The table of commands, and the one place where an error becomes a line and an exit status."""
 
+import copy
 import gc
 import signal
 from collections.abc import Callable, Sequence
@@ -33,8 +34,8 @@ _ENGINE_COMMANDS: dict[str, Callable[..., None]] = {
     "serve": serve,
     "bench": bench,
 }
-for _command in _ENGINE_COMMANDS.values():
-    app.command()(flags.expand(_command))
+for _name, _command in _ENGINE_COMMANDS.items():
+    app.command(_name)(flags.expand(_command))
 app.command()(train_head)
 app.command()(check_backend)
 
@@ -72,7 +73,7 @@ def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status. KeyboardInterrupt passes through."""
     if not arguments or arguments[0] not in _ENGINE_COMMANDS:
         gc.enable()
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(_with_only(arguments[0]) if arguments else app)
     try:
         line, defaults = _rewritten(command, arguments)
         with command.make_context("forerun", line or ["--help"], obj=defaults) as context:
@@ -97,6 +98,15 @@ def run(arguments: Sequence[str]) -> int:
     except MemoryError:
         return _fail("out of memory; try --quantization or a smaller --kv-cache-tokens", FAILED)
     return 0
+
+
+def _with_only(name: str) -> typer.Typer:
+    """Making the other commands' flags would delay this one."""
+    if name not in _ENGINE_COMMANDS:
+        return app
+    own = copy.copy(app)
+    own.registered_commands = [it for it in app.registered_commands if it.name == name]
+    return own
 
 
 def _rewritten(root: Any, arguments: Sequence[str]) -> tuple[list[str], Defaults]:

@@ -76,7 +76,7 @@ def serve(
 
         processor = processor.with_defaults(defaults)
         if scale:
-            processor.grammars.prepare()
+            _read_vocabulary(processor)
         if template:
             _try_template(processor.tokenizer)
         name, *aliases = [it for it in served_model_name or () if it] or [config.model]
@@ -102,11 +102,17 @@ def _one_engine(
         engine, processor = load_engine(config, advance, template)
     with (
         contextlib.closing(Service(engine, max_queued)) as service,
-        _once_idle(service, processor.grammars.prepare),  # or the first one would pause streams
+        _once_idle(service, lambda: _read_vocabulary(processor)),
     ):
         yield service, processor
     if service.error:  # so that a supervisor restarts it
         raise service.error
+
+
+def _read_vocabulary(processor: "InputProcessor") -> None:
+    """Or the first grammar, and the first long prompt, would pause every stream."""
+    processor.grammars.prepare()
+    _ = processor.tokenizer.longest_token_chars
 
 
 @contextlib.contextmanager

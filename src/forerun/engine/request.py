@@ -177,7 +177,8 @@ class InputProcessor:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenizing takes far more time and memory than the text itself.
-        if len(text) > self.max_len * self.tokenizer.longest_token_chars:
+        size = len(text)
+        if size > self.max_len and size > self.max_len * self.tokenizer.longest_token_chars:
             raise ContextError(
                 f"the prompt is too long: it has {len(text)} characters, too many for the "
                 f"context of {self.max_len} tokens"

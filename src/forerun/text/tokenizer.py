@@ -16,6 +16,7 @@ from forerun.text.roles import Turn
 
 # Each thread has a cache. The library's 10,000 words take 4 MB in each, and are no quicker.
 _CACHED_WORDS = 256
+_MAX_ID = 2**32 - 1  # that the library takes. It gives no text for one that it lacks
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
@@ -57,15 +58,19 @@ class Tokenizer:
         model = files.json("config.json") or {}
         self.architecture = str(model.get("architectures") or model.get("model_type")).lower()
 
-        vocabulary = self._backend.get_vocab()
-        self.size: int = max(vocabulary.values(), default=-1) + 1
-        self.eos_id: int | None = (
-            vocabulary.get(named["eos_token"]) if "eos_token" in named else None
-        )
+        self.eos_id = self.token_id(named["eos_token"]) if "eos_token" in named else None
+
+    @functools.cached_property
+    def size(self) -> int:
+        """Not before it is needed, like the next: copying the vocabulary would delay the start."""
+        return int(max(self._backend.get_vocab().values(), default=-1)) + 1
+
+    @functools.cached_property
+    def longest_token_chars(self) -> int:
         # A normalizer can compose up to four characters into one. Characters that a tokenizer
         # discards, such as spaces that an added token strips, are not counted.
         composed = 1 if self._backend.normalizer is None else 4
-        self.longest_token_chars: int = composed * max(map(len, vocabulary), default=1)
+        return composed * max(map(len, self._backend.get_vocab()), default=1)
 
     @functools.cached_property
     def controls(self) -> Controls:
@@ -138,7 +143,7 @@ class Tokenizer:
 
     def spelling(self, token_id: int) -> bytes:
         """Like `piece`, with a special token spelled out."""
-        if not 0 <= token_id < self.size:
+        if not 0 <= token_id <= _MAX_ID:
             return b""
         return self.piece(token_id) or (self._backend.id_to_token(token_id) or "").encode()
 
@@ -158,7 +163,7 @@ class Tokenizer:
         return piece if "\ufffd" in alone else alone.encode()
 
     def _find_piece(self, token_id: int) -> bytes:
-        if not 0 <= token_id < self.size:
+        if not 0 <= token_id <= _MAX_ID:
             return b""
         alone = self._backend.decode([token_id])
         if "\ufffd" in alone:  # part of a character, which the library cannot give as bytes

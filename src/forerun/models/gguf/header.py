@@ -95,8 +95,8 @@ class _Cursor:
     def _plain_run(self, most: int) -> list[str]:
         """The next strings that have 1 to 255 bytes and no NUL, so that only lengths hold zeros."""
         data = np.frombuffer(self._data[self.position : self.position + _RUN_BYTES], np.uint8)
-        zeros = np.flatnonzero(data == 0)
-        zeros = zeros[: min(len(zeros) // 7, most) * 7].reshape(-1, 7)
+        places = np.flatnonzero(data == 0)
+        zeros = places[: min(len(places) // 7, most) * 7].reshape(-1, 7)
         starts = zeros[:, 0] - 1
         ends = starts + _LENGTH.size + data[starts]
         fits = (starts == np.append(0, ends[:-1])) & (zeros[:, -1] == starts + 7)
