@@ -189,7 +189,15 @@ void bind_storage(nb::module_& module) {
       .value("int4", Format::int4)
       .value("q8_0", Format::q8_0)
       .value("q4_k", Format::q4_k)
-      .value("mxfp4", Format::mxfp4);
+      .value("mxfp4", Format::mxfp4)
+      .value("q4_1", Format::q4_1)
+      .value("q5_0", Format::q5_0)
+      .value("q5_1", Format::q5_1)
+      .value("iq4_nl", Format::iq4_nl)
+      .value("iq4_xs", Format::iq4_xs)
+      .value("q2_k", Format::q2_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
 
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, bool, int>())
@@ -211,23 +219,41 @@ void bind_storage(nb::module_& module) {
              WithoutGil released;
              return matrix.fill_blocks(part, first, rows.data(), int(rows.shape(0)), rows.shape(1));
            })
+      .def(
+          "fill_arrays",
+          [](Matrix& matrix, int part, int first, Array<uint8_t, 2> codes, Array<float, 3> factors,
+             Optional<float, 3> units) {
+            require(codes.shape(0) <= size_t(matrix.outputs()), "the rows have the wrong shape");
+            WithoutGil released;
+            return matrix.fill_levels(part, first, int(codes.shape(0)),
+                                      {codes.data(), codes.size()},
+                                      {factors.data(), factors.size()},
+                                      {units ? units->data() : nullptr, units ? units->size() : 0});
+          },
+          "part"_a, "first"_a, "codes"_a, "factors"_a, "units"_a.none())
+      .def_prop_ro("packed",
+                   [](const Matrix& matrix) {
+                     return nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>(matrix.packed(),
+                                                                               {matrix.bytes()});
+                   })
+      .def(
+          "adopt",
+          [](Matrix& matrix, Array<uint8_t, 1> packed) {
+            WithoutGil released;
+            matrix.adopt(span_of(packed));
+          },
+          "packed"_a.noconvert(), nb::keep_alive<1, 2>())
+      .def("set_order",
+           [](Matrix& matrix, int expert, Array<int32_t, 1> order) {
+             WithoutGil released;
+             matrix.set_order(expert, vector_of(order));
+           })
       .def("copy_rows", &Matrix::copy_rows, nb::call_guard<WithoutGil>())
       .def("set_bias", [](Matrix& matrix, int part, Array<float, 1> bias) {
         require(bias.size() == size_t(matrix.outputs()), "the bias has the wrong length");
         WithoutGil released;
         matrix.set_bias(part, bias.data());
       });
-
-  module.def(
-      "expand_q6_k",
-      [](const Kernels& kernels, Array<uint8_t, 2> blocks, FloatRows weights) {
-        const size_t count = blocks.size() / 210;
-        require(blocks.size() == count * 210 && weights.size() == count * 256,
-                "the rows have the wrong shape");
-        WithoutGil released;
-        kernels.expand_q6_k(blocks.data(), count, weights.data());
-      },
-      "kernels"_a, "blocks"_a, "weights"_a.noconvert());
 
   nb::class_<States>(module, "States")
       .def(nb::init<int, int>())

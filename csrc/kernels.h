@@ -9,8 +9,9 @@
 
 namespace forerun {
 
-constexpr int kGroup = 32;       // inputs that share a scale; also the unit of padding
-constexpr int kPageTokens = 32;  // tokens in a page of the KV cache
+constexpr int kGroup = 32;        // inputs that share a scale; also the unit of padding
+constexpr int kUnitInputs = 256;  // that share the units of their scales
+constexpr int kPageTokens = 32;   // tokens in a page of the KV cache
 constexpr int kMaxTreeRows = 128;
 constexpr int kMaxBlockRows = 96;    // rows in one matrix task
 constexpr int kMaxQueries = 48;      // queries in one attention task
@@ -18,13 +19,32 @@ constexpr int kSegmentTokens = 128;  // keys between two updates of a running so
 constexpr int kMaxTaps = 16;         // of a short convolution
 constexpr int kConvChannels = 1024;  // in one task of it
 
-// The last three hold GGUF's types of those names, and int4 can hold its Q4_0.
-enum class Format { f32, f16, bf16, int8, int4, q8_0, q4_k, mxfp4 };
+// backends/levels.py describes all from int4 on.
+enum class Format {
+  f32,
+  f16,
+  bf16,
+  int8,
+  int4,
+  q8_0,
+  q4_k,
+  mxfp4,
+  q4_1,
+  q5_0,
+  q5_1,
+  iq4_nl,
+  iq4_xs,
+  q2_k,
+  q5_k,
+  q6_k,
+  count
+};
 
 // A weight matrix, stored as panels of two strips of output columns, one column per vector lane.
-// A panel is one block for each group of inputs.
+// A panel is blocks, each for one group of inputs or for several.
 struct MatrixView {
   char* blocks;
+  size_t panel_bytes;
   const float* bias;  // in the order of the panels' columns, or null
   int inputs;
   int groups;
@@ -52,15 +72,24 @@ struct MatrixTask {
   Glu glu;
 };
 
+// As `Levels` in backends/levels.py.
+struct LevelRows {
+  const uint8_t* codes;
+  const float *factors, *units;
+};
+
 struct MatrixKernels {
-  int block_inputs;  // a multiple of kGroup
-  int block_bytes;
-  int input_block_bytes;
+  int group_inputs;  // a multiple of kGroup
+  int input_group_bytes;
   int tile_rows;
-  // Returns false if a weight is not finite.
+  size_t (*panel_bytes)(int groups);
+  // These three return false if a weight is not finite. One that is null does not suit the format.
   bool (*pack_strip)(const MatrixView&, int strip, const void* rows, int count, Format source);
-  // The same for rows of GGUF blocks. Null where the format holds none.
-  bool (*copy_strip)(const MatrixView&, int strip, const void* rows, int count, size_t row_bytes);
+  bool (*copy_levels)(const MatrixView&, int strip, const LevelRows&, int first, int count);
+  bool (*copy_blocks)(const MatrixView&, int strip, const uint8_t* rows, int count);
+  int spans, span_factors;  // in a group of levels
+  bool has_units;
+  int stored_group_bytes;  // in GGUF's blocks
   void (*read_column)(const MatrixView&, int column, float* weights);
   void (*copy_column)(const MatrixView& from, int column, const MatrixView& to, int place);
   void (*prepare_row)(const MatrixView&, const float* input, int row, const PreparedRows&);
@@ -143,10 +172,9 @@ struct DeltaTask {
 struct Kernels {
   const char* name;
   int lanes;
-  MatrixKernels matrix[8];  // by Format
+  MatrixKernels matrix[int(Format::count)];  // by Format
   MatrixKernels long_int8;  // in int8's place, for a matrix whose inputs fill its blocks
-  void (*expand_q6_k)(const uint8_t* blocks, size_t count, float* weights);
-  CacheKernels cache[2];  // Format::f32 and Format::f16
+  CacheKernels cache[2];    // Format::f32 and Format::f16
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int width,
                    float* output);
   // `input` is `width` gates and then as many values.

@@ -1,11 +1,13 @@
 #include "matrix.h"
 
+#include <numeric>
+
 namespace forerun {
 
 namespace {
 
 const MatrixKernels& kernels_for(const Kernels& kernels, Format format, int inputs) {
-  const bool is_long = format == Format::int8 && inputs % kernels.long_int8.block_inputs == 0;
+  const bool is_long = format == Format::int8 && inputs % kernels.long_int8.group_inputs == 0;
   return is_long ? kernels.long_int8 : kernels.matrix[static_cast<int>(format)];
 }
 
@@ -21,9 +23,15 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs,
               count <= 1 << 12,
           "a matrix's size is out of range");
   panels_ = ceil_div(outputs, cpu_->kernels.lanes * (gated ? 1 : 2));
-  view_ = {nullptr, nullptr, inputs, ceil_div(inputs, kernels_.block_inputs), outputs, gated};
+  const int groups = ceil_div(inputs, kernels_.group_inputs);
+  view_ = {nullptr, kernels_.panel_bytes(groups), nullptr, inputs, groups, outputs, gated};
+  orders_.resize(count);
   blocks_.reserve(bytes());
   view_.blocks = blocks_.data();
+}
+
+void Matrix::require_writable() const {
+  require(view_.blocks == blocks_.data(), "the matrix has adopted its weights");
 }
 
 int Matrix::strip_of(int part, int output) const {
@@ -33,7 +41,7 @@ int Matrix::strip_of(int part, int output) const {
 
 MatrixView Matrix::view_of(int expert) const {
   MatrixView view = view_;
-  view.blocks += panel_bytes() * panels_ * expert;
+  view.blocks += view_.panel_bytes * panels_ * expert;
   if (view.bias) view.bias += size_t(panels_) * 2 * cpu_->kernels.lanes * expert;
   return view;
 }
@@ -46,6 +54,7 @@ bool Matrix::pack(int part, int first, int count, const PackStrip& pack_strip) {
           "the rows lie outside the matrix");
   require(first % kGroup == 0 && (count % kGroup == 0 || first + count == outputs()),
           "rows must be given in whole groups");
+  require_writable();
   const MatrixView view = view_of(part / parts);
   std::atomic<bool> finite = true;
   std::lock_guard lock(cpu_->busy);
@@ -60,7 +69,7 @@ bool Matrix::pack(int part, int first, int count, const PackStrip& pack_strip) {
 
 bool Matrix::fill(int part, int first, const void* rows, int count, Format source) {
   require(source <= Format::bf16, "weights must be given as floats");
-  require(format_ != Format::mxfp4, "mxfp4 must be given as blocks");
+  require(kernels_.pack_strip, "mxfp4 must be given as blocks");
   require(format_ == source || format_ == Format::f32 || format_ >= Format::int8,
           "a 16-bit matrix must be given weights of its own type");
   const size_t row_bytes = size_t(inputs()) * (source == Format::f32 ? 4 : 2);
@@ -70,17 +79,47 @@ bool Matrix::fill(int part, int first, const void* rows, int count, Format sourc
   });
 }
 
-bool Matrix::fill_blocks(int part, int first, const void* rows, int count, size_t row_bytes) {
-  require(kernels_.copy_strip, "this format holds no GGUF blocks");
-  require(inputs() % (format_ == Format::q4_k ? 256 : kGroup) == 0 &&
-              row_bytes == size_t(view_.groups) * (format_ == Format::q8_0    ? 34
-                                                   : format_ == Format::mxfp4 ? 17
-                                                                              : 18),
+bool Matrix::fill_blocks(int part, int first, const uint8_t* rows, int count, size_t row_bytes) {
+  require(kernels_.copy_blocks, "this format holds no GGUF blocks");
+  require(inputs() % (kernels_.has_units ? kUnitInputs : kGroup) == 0 &&
+              row_bytes == size_t(view_.groups) * kernels_.stored_group_bytes,
           "the rows have the wrong shape");
   return pack(part, first, count, [&](const MatrixView& view, int strip, int row, int height) {
-    const char* from = static_cast<const char*>(rows) + row * row_bytes;
-    return kernels_.copy_strip(view, strip, from, height, row_bytes);
+    return kernels_.copy_blocks(view, strip, rows + row * row_bytes, height);
   });
+}
+
+bool Matrix::fill_levels(int part, int first, int count, std::span<const uint8_t> codes,
+                         std::span<const float> factors, std::span<const float> units) {
+  require(kernels_.copy_levels, "this format takes no levels");
+  const size_t each = size_t(count) * kernels_.span_factors;
+  require(inputs() % kGroup == 0 && codes.size() == size_t(count) * inputs() &&
+              factors.size() == each * view_.groups * kernels_.spans &&
+              units.size() == each * kernels_.has_units * ceil_div(inputs(), kUnitInputs),
+          "the rows have the wrong shape");
+  const LevelRows rows = {codes.data(), factors.data(), units.data()};
+  return pack(part, first, count, [&](const MatrixView& view, int strip, int row, int height) {
+    return kernels_.copy_levels(view, strip, rows, row, height);
+  });
+}
+
+void Matrix::adopt(std::span<const uint8_t> packed) {
+  require(packed.size() == bytes(), "the packed weights have the wrong size");
+  require(reinterpret_cast<uintptr_t>(packed.data()) % 64 == 0,
+          "the packed weights are misaligned");
+  std::lock_guard lock(cpu_->busy);
+  view_.blocks = const_cast<char*>(reinterpret_cast<const char*>(packed.data()));
+  blocks_.discard();
+}
+
+void Matrix::set_order(int expert, std::vector<int32_t> order) {
+  require(expert >= 0 && expert < count_, "the matrix has no such expert");
+  std::vector<int32_t> sorted = order, plain(inputs());
+  std::sort(sorted.begin(), sorted.end());
+  std::iota(plain.begin(), plain.end(), 0);
+  require(sorted == plain, "an order must name each input once");
+  std::lock_guard lock(cpu_->busy);
+  orders_[expert] = std::move(order);
 }
 
 void Matrix::set_bias(int part, const float* bias) {
@@ -102,8 +141,17 @@ void Matrix::copy_rows(int first, const Matrix& source, const std::vector<int>& 
   require(first >= 0 && first + rows.size() <= size_t(outputs()),
           "the rows lie outside the matrix");
   for (int row : rows) require(row >= 0 && row < source.outputs(), "a row lies outside its matrix");
+  require_writable();
   std::lock_guard lock(cpu_->busy);
+  orders_[0] = source.orders_[0];
   for (int row : rows) kernels_.copy_column(source.view_, row, view_, first++);
+}
+
+void Matrix::read_row(int row, float* weights) const {
+  kernels_.read_column(view_, row, weights);
+  if (orders_[0].empty()) return;
+  const std::vector<float> columns(weights, weights + inputs());
+  for (int i = 0; i < inputs(); ++i) weights[orders_[0][i]] = columns[i];
 }
 
 void Matrix::multiply(const float* input, int rows, const float* residual, float* output) const {
@@ -130,7 +178,7 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
     }
   }
   const int tiles = static_cast<int>(block_of_tile.size());
-  const size_t tile_bytes = size_t(tile) * view_.groups * kernels_.input_block_bytes;
+  const size_t tile_bytes = size_t(tile) * view_.groups * kernels_.input_group_bytes;
   cpu_->scratch.reserve(tiles * (tile_bytes + tile * sizeof(float)));
   const auto prepared_from = [&](int first_tile) -> PreparedRows {
     float* scales = reinterpret_cast<float*>(cpu_->scratch.data() + tiles * tile_bytes);
@@ -140,15 +188,19 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
   cpu_->for_rows(tiles, tile * inputs(), [&](int index) {
     const Block& block = blocks[block_of_tile[index]];
     const int skipped = (index - block.first_tile) * tile;
+    const std::vector<int32_t>& order = orders_[block.expert];
+    std::vector<float> ordered(order.size());
     for (int row = 0; row < std::min(tile, block.rows - skipped); ++row) {
       const int place = block.first_row + skipped + row;
-      const size_t source = input_rows ? input_rows[place] : place;
-      kernels_.prepare_row(view_, input + source * inputs(), row, prepared_from(index));
+      const float* source = input + size_t(input_rows ? input_rows[place] : place) * inputs();
+      for (size_t i = 0; i < order.size(); ++i) ordered[i] = source[order[i]];
+      kernels_.prepare_row(view_, order.empty() ? source : ordered.data(), row,
+                           prepared_from(index));
     }
   });
 
   // Tasks of a few microseconds keep the threads' finishing times close.
-  const int task_panels = static_cast<int>(ceil_div<size_t>(32 << 10, panel_bytes()));
+  const int task_panels = static_cast<int>(ceil_div<size_t>(32 << 10, view_.panel_bytes));
   const int tasks_per_block = ceil_div(panels_, task_panels);
   cpu_->pool.run(int(blocks.size()) * tasks_per_block, [&](int task, int) {
     const Block& block = blocks[task / tasks_per_block];

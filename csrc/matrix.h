@@ -19,9 +19,15 @@ class Matrix {
  public:
   Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs, bool gated, int count);
 
-  // Both pack the rows of `part` from `first` on, and return false if a weight is not finite.
+  // These pack the rows of `part` from `first` on, and return false if a weight is not finite.
   bool fill(int part, int first, const void* rows, int count, Format source);
-  bool fill_blocks(int part, int first, const void* rows, int count, size_t row_bytes);
+  bool fill_blocks(int part, int first, const uint8_t* rows, int count, size_t row_bytes);
+  bool fill_levels(int part, int first, int count, std::span<const uint8_t> codes,
+                   std::span<const float> factors, std::span<const float> units);
+  // In place of filling it. The memory must outlive the matrix, and is never written.
+  void adopt(std::span<const uint8_t> packed);
+  // The expert's column i then takes input `order[i]`.
+  void set_order(int expert, std::vector<int32_t> order);
   void set_bias(int part, const float* bias);
   // Takes the given rows of `source`, bit for bit, as the rows from `first` on.
   void copy_rows(int first, const Matrix& source, const std::vector<int>& rows);
@@ -33,17 +39,18 @@ class Matrix {
                 const float* residual, float* output, const Glu& glu = {}) const;
   // A row of the input and of the output has a head for each expert.
   void multiply_heads(const float* input, int rows, float* output) const;
-  void read_row(int row, float* weights) const { kernels_.read_column(view_, row, weights); }
+  void read_row(int row, float* weights) const;
 
   const Cpu& cpu() const { return *cpu_; }
   int inputs() const { return view_.inputs; }
   int outputs() const { return view_.outputs; }
   bool gated() const { return view_.gated; }
   int count() const { return count_; }
-  size_t bytes() const { return panel_bytes() * panels_ * count_; }
+  const char* packed() const { return view_.blocks; }
+  size_t bytes() const { return view_.panel_bytes * panels_ * count_; }
 
  private:
-  size_t panel_bytes() const { return size_t(view_.groups) * kernels_.block_bytes; }
+  void require_writable() const;
   int strip_of(int part, int output) const;
   MatrixView view_of(int expert) const;
   template <class PackStrip>
@@ -55,6 +62,7 @@ class Matrix {
   int panels_, count_;
   Region blocks_;
   std::vector<float> bias_;
+  std::vector<std::vector<int32_t>> orders_;  // for each expert, and mostly empty
   MatrixView view_;
 };
 

@@ -29,6 +29,10 @@ void Region::reserve(size_t bytes) {
 #endif
 }
 
+void Region::discard() {
+  if (mapping_) madvise(mapping_, mapped_, MADV_DONTNEED);
+}
+
 void Region::release() {
   if (mapping_) munmap(mapping_, mapped_);
   data_ = mapping_ = nullptr;

@@ -16,6 +16,9 @@ class Region {
   // Makes room for `bytes`. Growing discards the contents.
   void reserve(size_t bytes);
 
+  // Gives back its memory, and keeps its addresses for any view of them.
+  void discard();
+
   template <class T = char>
   T* data() const {
     return static_cast<T*>(data_);

@@ -12,7 +12,8 @@ from huggingface_hub import hf_hub_download
 
 from forerun import LLM, ModelError, SamplingParams
 from forerun.backends.cpu import _native
-from forerun.models import weights
+from forerun.backends.cpu.backend import CpuBackend
+from forerun.models import stack
 from forerun.models.loader import open_checkpoint
 from forerun.models.rope import read_rope
 from forerun.text import Tokenizer
@@ -143,7 +144,7 @@ def test_slabs_may_cut_through_heads(tmp_path, monkeypatch, kind):
     folder = write_tiny("llama", tmp_path, head_dim=40)
     path = convert(folder).quantize(kind).write(tmp_path / "m.gguf")
     whole = scored(path)
-    monkeypatch.setattr(weights, "_SLAB_WEIGHTS", 1)
+    monkeypatch.setattr(stack, "_SLAB_WEIGHTS", 1)
     assert scored(path) == whole
 
 
@@ -175,7 +176,8 @@ def test_block_types_stay_small_and_close(tmp_path, caplog, monkeypatch, family,
     assert not caplog.messages
 
 
-def test_other_types_become_int8_with_one_notice(tmp_path, caplog):
+def test_types_that_a_backend_lacks_become_int8_with_one_notice(tmp_path, caplog, monkeypatch):
+    monkeypatch.delattr(CpuBackend, "layouts")
     model = convert(write_tiny("llama", tmp_path, **WIDE))
     model.quantize(Type.Q6_K, "attn_v|^output").quantize(Type.Q5_1, "down").quantize(Type.Q4_K)
     path, twin = model.write(tmp_path / "m.gguf"), model.dequantized().write(tmp_path / "f.gguf")
@@ -230,7 +232,8 @@ def test_glm_keeps_its_head_in_the_model_or_beside_it(glm, tmp_path):
     assert head_guesses(trunk, model=beside) == expected
 
 
-def test_a_head_adds_no_second_notice(glm, tmp_path, caplog):
+def test_a_head_adds_no_second_notice(glm, tmp_path, caplog, monkeypatch):
+    monkeypatch.delattr(CpuBackend, "layouts")
     assert engine_of(LLM(convert(glm).quantize(Type.Q5_0).write(tmp_path / "m.gguf"))).runner.head
     assert len(caplog.messages) == 1
 

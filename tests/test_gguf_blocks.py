@@ -1,24 +1,73 @@
-"""The formats that hold GGUF's blocks, on every instruction set, against the gguf package."""
+"""The layouts that hold GGUF's types, on every instruction set, against the gguf package."""
 
 import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from forerun.backends.cpu import _native
+from forerun.backends.levels import LAYOUTS, Levels
+from forerun.models.gguf.blocks import READERS, BlockTensor
 from test_kernels import multiply, normal, run
+from test_kernels import packed as quantized
 from tiny_gguf import blocks
 
-FORMATS = {Type.Q8_0: "q8_0", Type.Q4_0: "int4", Type.Q4_K: "q4_k"}
-every_type = pytest.mark.parametrize("kind", FORMATS, ids=FORMATS.values())
+FORMATS = {Type.Q8_0: "q8_0", Type.Q4_0: "int4", Type.Q4_K: "q4_k", Type.MXFP4: "mxfp4"}
+READ = [Type[name.upper()] for name in READERS]
+# One for each layout.
+KINDS = list(
+    ({READERS[it.name.lower()].layout: it for it in READ[::-1]} | {"q4_k": Type.Q4_K}).values()
+)
+KINDS += [Type.Q8_0, Type.Q4_0, Type.MXFP4]
+# The error of each type whose codebook is only nearly even, over its weights' size.
+UNEVEN = {Type.IQ2_XXS: 0.03, Type.IQ2_XS: 0.03, Type.IQ2_S: 0.03, Type.IQ3_XXS: 0.025}
+
+
+def each(kinds):
+    return pytest.mark.parametrize("kind", kinds, ids=[it.name for it in kinds])
+
+
+every_type, as_blocks = each(KINDS), each([Type.Q8_0, Type.Q4_0, Type.Q4_K])
+every_layout = pytest.mark.parametrize("format", LAYOUTS)
+
+
+class InMemory(BlockTensor):
+    def read(self, start, stop):
+        return self.path[start:stop]
+
+
+def tensor(data, kind):
+    shape = gguf.quants.quant_shape_from_byte_shape(data.shape, kind)
+    return InMemory(shape, kind.name.lower(), data, 0, data.shape[1])
 
 
 def packed(backend, kind, *parts):
-    shape = gguf.quants.quant_shape_from_byte_shape(parts[0].shape, kind)
-    matrix = backend.matrix(FORMATS[kind], *shape, gated=len(parts) == 2)
+    first = tensor(parts[0], kind)
+    matrix = backend.matrix(FORMATS.get(kind, first.layout), *first.shape, gated=len(parts) == 2)
     for part, data in enumerate(parts):
         for start in range(0, len(data), 32):
-            assert matrix.fill_blocks(part, start, data[start : start + 32])
+            if kind in FORMATS:
+                assert matrix.fill_blocks(part, start, data[start : start + 32])
+            else:
+                assert matrix.fill_levels(part, start, tensor(data, kind).levels(start, start + 32))
+    return matrix
+
+
+def random_levels(format, rows, inputs):
+    layout, random = LAYOUTS[format], np.random.default_rng(0)
+    codes = random.integers(0, len(layout.grid), (rows, inputs), np.uint8)
+
+    def halves(inputs_each):
+        size = rows, -(-inputs // inputs_each), 1 + layout.offsets
+        return random.uniform(-1, 1, size).astype(np.float16).astype(np.float32)
+
+    if layout.units:
+        return Levels(codes, np.floor(halves(layout.span) * 127.9), halves(256))
+    return Levels(codes, halves(layout.span))
+
+
+def filled(backend, format, levels):
+    matrix = backend.matrix(format, *levels.codes.shape)
+    assert matrix.fill_levels(0, 0, levels)
     return matrix
 
 
@@ -41,20 +90,85 @@ def test_q8_0_and_q4_0_are_stored_without_loss(backend, kind):
     assert np.array_equal(stored, gguf.dequantize(data, kind))
 
 
-def test_q4_k_keeps_its_levels_and_minimums(backend):
-    data = blocks(normal(67, 512), Type.Q4_K)
-    stored = as_stored(backend, packed(backend, Type.Q4_K, data), 67).reshape(67, -1, 32)
-    expected = gguf.dequantize(data, Type.Q4_K).reshape(67, -1, 32)
-    # A group's scale and centre are each rounded to float16.
-    assert np.all(np.abs(stored - expected).max(2) <= 1.5e-3 * np.abs(expected).max(2))
+@each(READ)
+def test_a_type_keeps_its_levels(backend, kind):
+    data = blocks(normal(67, 512), kind)
+    stored, expected = (
+        as_stored(backend, packed(backend, kind, data), 67),
+        gguf.dequantize(data, kind),
+    )
+    if READERS[kind.name.lower()].exact:
+        assert np.array_equal(stored, expected)
+    else:  # the offsets' unit is rounded to float16
+        assert np.linalg.norm(stored - expected) < UNEVEN.get(kind, 1e-3) * np.linalg.norm(expected)
 
 
-def test_q6_k_expands_to_the_same_floats(backend):
-    data, weights = blocks(normal(5, 768), Type.Q6_K), np.empty((5, 768), np.float32)
-    _native.expand_q6_k(backend.kernels, data, weights)
-    assert np.array_equal(weights, gguf.dequantize(data, Type.Q6_K))
-    with pytest.raises(ValueError, match="wrong shape"):
-        _native.expand_q6_k(backend.kernels, data, weights[:4])
+@each(READ)
+def test_a_type_expands_to_the_same_floats(kind):
+    data = blocks(normal(5, 768), kind)
+    assert np.array_equal(tensor(data, kind).floats(1, 9), gguf.dequantize(data[1:], kind))
+
+
+@each([it for it in READ if not it.name.startswith(("Q2", "Q3", "IQ1", "IQ2", "IQ3"))])
+def test_a_type_of_four_bits_or_more_keeps_its_size(backend, kind):
+    data = blocks(normal(32, 256), kind)
+    assert data.nbytes <= packed(backend, kind, data).bytes < 1.03 * data.nbytes
+
+
+@every_layout
+@pytest.mark.parametrize("inputs", [32, 352, 1120])
+def test_a_layout_holds_any_whole_groups(backend, format, inputs):
+    levels, x = random_levels(format, 37, inputs), normal(30, inputs) + 0.5
+    matrix, weights = filled(backend, format, levels), levels.floats(LAYOUTS[format])
+    assert np.array_equal(as_stored(backend, matrix, 37), weights)
+    assert_product(multiply(backend, matrix, x), x, weights.astype(float))
+    pruned = matrix.blank(20)
+    pruned.copy_rows(17, matrix, [36, 2])
+    assert np.array_equal(
+        as_stored(backend, pruned, 20), [*0 * weights[:17], *weights[[36, 2]], 0 * x[0]]
+    )
+
+
+@pytest.mark.parametrize("format", [it for it in LAYOUTS if it != "mxfp4"])
+@pytest.mark.parametrize("size", [1e-3, 1, 100])
+def test_a_layout_quantizes_floats_as_well_as_its_bits_allow(backend, format, size):
+    weights = normal(35, 333) * np.float32(size)
+    weights[3] = 0
+    stored = as_stored(backend, quantized(backend, format, weights), 35)
+    assert np.linalg.norm(stored - weights) < 1.5 / len(LAYOUTS[format].grid) * np.linalg.norm(
+        weights
+    )
+    assert not stored[3].any()
+
+
+def test_columns_can_be_out_of_order(backend):
+    levels, x = random_levels("q4_1", 20, 96), normal(9, 96)
+    order = np.random.default_rng(0).permutation(96).astype(np.int32)
+    plain, matrix = (filled(backend, "q4_1", levels) for _ in range(2))
+    matrix.set_order(0, order)
+    pruned = matrix.blank(20)
+    pruned.copy_rows(0, matrix, range(20))
+    for each in (matrix, pruned):
+        assert np.array_equal(
+            multiply(backend, each, x), multiply(backend, plain, x.take(order, 1))
+        )
+        assert np.array_equal(as_stored(backend, each, 20)[:, order], as_stored(backend, plain, 20))
+    for wrong in (order[1:], order + 1, order // 2):
+        with pytest.raises(ValueError, match="each input once"):
+            matrix.set_order(0, wrong)
+
+
+def test_a_matrix_adopts_packed_weights_and_never_writes_them(backend):
+    levels, x = random_levels("q6_k", 40, 288), normal(3, 288)
+    source, matrix = filled(backend, "q6_k", levels), backend.matrix("q6_k", 40, 288)
+    expected = multiply(backend, source, x)
+    with pytest.raises(ValueError, match="wrong size"):
+        matrix.adopt(source.packed[64:])
+    matrix.adopt(source.packed)
+    del source
+    assert np.array_equal(multiply(backend, matrix, x), expected)
+    with pytest.raises(ValueError, match="adopted"):
+        matrix.fill_levels(0, 0, levels)
 
 
 @every_type
@@ -85,20 +199,19 @@ def test_a_row_has_the_same_bits_among_any_number_of_rows(backend, kind):
         assert np.array_equal(multiply(backend, matrix, x[-count:]), together[-count:])
 
 
-@every_type
-@pytest.mark.parametrize("levels", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_levels_overflow_no_integer_sum(backend, kind, levels):
-    data = blocks(normal(16, 256), kind).reshape(16, -1, gguf.GGML_QUANT_SIZES[kind][1])
-    data[..., 16 if kind == Type.Q4_K else 2 :] = levels
-    data = data.reshape(16, -1)
-    weights = gguf.dequantize(data, kind).astype(float)
+@every_layout
+@pytest.mark.parametrize("pick", [np.argmin, np.argmax])
+def test_extreme_levels_overflow_no_integer_sum(backend, format, pick):
+    levels = random_levels(format, 16, 256)
+    levels.codes[:] = pick(LAYOUTS[format].grid)
+    weights = levels.floats(LAYOUTS[format]).astype(float)
     x = np.concatenate([np.sign(weights), np.ones((1, 256)), -np.ones((1, 256))]).astype(np.float32)
-    error = multiply(backend, packed(backend, kind, data), x) - x @ weights.T
+    error = multiply(backend, filled(backend, format, levels), x) - x @ weights.T
     # Equal inputs can all be rounded the same way, by up to 4/124.
     assert np.all(np.abs(error) <= 0.033 * np.abs(weights).sum(1))
 
 
-@every_type
+@as_blocks
 @pytest.mark.parametrize("scale", [np.nan, np.inf])
 def test_a_scale_that_is_not_finite_is_reported(backend, kind, scale):
     data = blocks(normal(20, 256), kind)
@@ -106,7 +219,19 @@ def test_a_scale_that_is_not_finite_is_reported(backend, kind, scale):
     assert not backend.matrix(FORMATS[kind], 20, 256).fill_blocks(0, 0, data)
 
 
-@every_type
+@as_blocks
 def test_rows_of_the_wrong_length_are_refused(backend, kind):
     with pytest.raises(ValueError):
         backend.matrix(FORMATS[kind], 20, 512).fill_blocks(0, 0, blocks(normal(20, 256), kind))
+
+
+@every_layout
+def test_bad_levels_are_refused(backend, format):
+    levels, matrix = random_levels(format, 20, 288), backend.matrix(format, 20, 288)
+    for at in range(1, 2 + LAYOUTS[format].units):
+        broken = [it if it is None else it.copy() for it in levels]
+        broken[at][19, -1, -1] = np.nan
+        assert not matrix.fill_levels(0, 0, Levels(*broken))
+        broken[at] = broken[at][1:]
+        with pytest.raises(ValueError, match="wrong shape"):
+            matrix.fill_levels(0, 0, Levels(*broken))

@@ -140,18 +140,31 @@ class Gguf:
         return writer.format_shard_names(path)[0]
 
 
+# Where the float16s lie in a block of a type that the package cannot make.
+_HALVES = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]}
+
+
 def blocks(weights, kind):
-    """The package cannot make K types, so those are random blocks of about the weights' size."""
-    if kind not in (Type.Q4_K, Type.Q6_K):
+    """The package cannot make K and IQ types, so those are random, of about the weights' size."""
+    if not (kind.name.endswith("_K") or kind.name.startswith("IQ")):
         return gguf.quantize(weights, kind)
     shape = gguf.quant_shape_to_byte_shape(weights.shape, kind)
     random = np.random.default_rng(np.frombuffer(weights.tobytes()[:16], np.uint32))
     data = random.integers(0, 256, shape, np.uint8).reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    unit = weights.std() * random.uniform(0.5, 1.5, (len(data), 1))
-    if kind == Type.Q4_K:
-        data[:, :4] = (unit * [1 / 250, 7.5 / 250]).astype(np.float16).view(np.uint8)
-    else:
-        data[:, -2:] = (unit / 1400).astype(np.float16).view(np.uint8)
+    ratios = {"Q2_K": [1, 1.5], "Q4_K": [1, 7.5], "Q5_K": [1, 15.5]}.get(kind.name, [1])
+
+    def set_units(units):
+        halves = (units * ratios).astype(np.float16)
+        if kind == Type.IQ1_M:  # a nibble at the top of each of the last four words
+            nibbles = halves.view(np.uint16) >> np.arange(0, 16, 4) & 15
+            data[:, -7::2] = data[:, -7::2] & 15 | nibbles << 4
+            return
+        for half, at in zip(halves.T, _HALVES.get(kind.name, [0]), strict=True):
+            data[:, at : at + 2] = half.copy()[:, None].view(np.uint8)
+
+    spread = random.uniform(0.5, 1.5, (len(data), 1))
+    set_units(spread)
+    set_units(spread * weights.std() / gguf.dequantize(data, kind).std())
     return data.reshape(shape)
 
 

@@ -2,7 +2,7 @@
 //
 // Each *_product.h gives the same members: `Input`, one group of one row; `prepare`, which fills a
 // row's inputs and returns a factor for its results; and `accumulate`, which takes a tile of rows
-// through one block while each weight is in a register, and reads ahead once for each group.
+// through one group while each weight is in a register, and reads ahead once for each group.
 #pragma once
 
 FORERUN_INLINE void load_group(const float* row, int width, int group, Floats* values) {
@@ -13,9 +13,7 @@ FORERUN_INLINE void load_group(const float* row, int width, int group, Floats* v
   }
 }
 
-template <class Weights>
 struct FloatProduct {
-  using Block = Weights;
   static constexpr int kTileRows = kFloatTileRows;
   static constexpr bool kMixed = false;
 
@@ -32,7 +30,7 @@ struct FloatProduct {
     return 1;
   }
 
-  template <int Rows>
+  template <int Rows, class Block>
   static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2],
                                         ReadAhead& ahead) {
     ahead.step();

@@ -10,9 +10,9 @@ FORERUN_INLINE typename Product::Input* inputs_of(const MatrixView& matrix,
          size_t(row / kTile) * matrix.groups * kTile + row % kTile;
 }
 
-template <class Product>
-FORERUN_INLINE typename Product::Block* panel_of(const MatrixView& matrix, int panel) {
-  return reinterpret_cast<typename Product::Block*>(matrix.blocks) + size_t(panel) * matrix.groups;
+template <class Block>
+FORERUN_INLINE Block* panel_of(const MatrixView& matrix, int panel) {
+  return reinterpret_cast<Block*>(matrix.blocks + panel * matrix.panel_bytes);
 }
 
 template <class Product>
@@ -20,17 +20,21 @@ void prepare_row(const MatrixView& matrix, const float* input, int row, const Pr
   rows.scales[row] = Product::prepare(input, matrix.inputs, inputs_of<Product>(matrix, rows, row));
 }
 
-template <class Product, int Rows>
-__attribute__((noinline)) void multiply_tile(const typename Product::Block* blocks, int count,
+template <class Product, int Rows, class Block>
+__attribute__((noinline)) void multiply_tile(const Block* blocks, int groups,
                                              const typename Product::Input* inputs,
                                              Floats (*results)[2], ReadAhead ahead) {
   Floats sums[Rows][2];
   FORERUN_UNROLL
   for (int row = 0; row < Rows; ++row)
     sums[row][0] = results[row][0], sums[row][1] = results[row][1];
-  for (int group = 0; group < count; ++group)
-    Product::template accumulate<Rows>(blocks[group], inputs + group * Product::kTileRows, sums,
-                                       ahead);
+  for (; groups > 0; groups -= Block::kGroups, ++blocks) {
+    const int count = Block::kGroups > 1 ? smaller(groups, Block::kGroups) : 1;
+    _Pragma("GCC unroll 1") for (int group = 0; group < count; ++group) {
+      Product::template accumulate<Rows>(group_of(*blocks, group), inputs, sums, ahead);
+      inputs += Product::kTileRows;
+    }
+  }
   FORERUN_UNROLL
   for (int row = 0; row < Rows; ++row)
     results[row][0] = sums[row][0], results[row][1] = sums[row][1];
@@ -53,32 +57,50 @@ FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task,
   }
 }
 
-template <class Product>
+// From this many tiles on, levels of fewer than eight bits are unpacked once for them all.
+constexpr int kUnpackingTiles = 3;
+constexpr int kUnpackedGroups = 16;
+
+template <class Block>
+concept Unpacks = Block::Grid::kBits < 8;
+
+template <class Product, class Block>
 void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTask& task) {
-  constexpr int kTile = Product::kTileRows;
-  constexpr int kBlockBytes = sizeof(typename Product::Block);
-  constexpr int kParts = Product::Block::kInputs / kGroup;
-  // All tiles pass over one stretch of a panel while it is in the first-level cache.
-  const int stretches = larger(1, (matrix.groups * kBlockBytes + 4096) / 8192);
-  const int stretch = (matrix.groups + stretches - 1) / stretches;
+  constexpr int kTile = Product::kTileRows, kGroups = Block::kGroups;
+  constexpr int kGroupBytes = sizeof(Block) / kGroups, kParts = Block::kInputs / kGroup;
   const int tiles = (task.rows + kTile - 1) / kTile;
-  const int ahead_bytes = task.rows == 1 && one_row_needs_no_help() ? 0 : kBlockBytes / kParts;
+  const bool unpacks = Unpacks<Block> && tiles >= kUnpackingTiles;
+  // All tiles pass over one stretch of a panel while it is in the first-level cache.
+  const int stretches = unpacks ? (matrix.groups + kUnpackedGroups - 1) / kUnpackedGroups
+                                : larger(1, (matrix.groups * kGroupBytes + 4096) / 8192);
+  const int stretch = (matrix.groups + stretches * kGroups - 1) / (stretches * kGroups) * kGroups;
+  const int ahead_bytes = task.rows == 1 && one_row_needs_no_help() ? 0 : kGroupBytes / kParts;
   Floats sums[kMaxBlockRows][2];
   for (int panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
     for (int row = 0; row < task.rows; ++row) sums[row][0] = sums[row][1] = Floats{};
     for (int group = 0; group < matrix.groups; group += stretch) {
-      const auto* blocks = panel_of<Product>(matrix, panel) + group;
+      const Block* blocks = panel_of<Block>(matrix, panel) + group / kGroups;
       const int count = smaller(stretch, matrix.groups - group);
       const uintptr_t next =
-          reinterpret_cast<uintptr_t>(blocks) + larger(stretch * kBlockBytes, 4096);
-      for (int tile = 0; tile < tiles; ++tile) {
-        const int row = tile * kTile;
-        const auto* inputs = inputs_of<Product>(matrix, rows, row) + group * kTile;
-        with_rows<kTile>(task.rows - row, [&](auto height) {
-          multiply_tile<Product, height.value>(
-              blocks, count, inputs, sums + row,
-              ReadAhead::share(next, count * kParts, ahead_bytes, tile, tiles));
-        });
+          reinterpret_cast<uintptr_t>(blocks) + larger(stretch * kGroupBytes, 4096);
+      const auto multiply_tiles = [&](const auto* weights) {
+        for (int tile = 0; tile < tiles; ++tile) {
+          const int row = tile * kTile;
+          const auto* inputs = inputs_of<Product>(matrix, rows, row) + group * kTile;
+          with_rows<kTile>(task.rows - row, [&](auto height) {
+            multiply_tile<Product, height.value>(
+                weights, count, inputs, sums + row,
+                ReadAhead::share(next, count * kParts, ahead_bytes, tile, tiles));
+          });
+        }
+      };
+      if (!unpacks) {
+        multiply_tiles(blocks);
+      } else if constexpr (Unpacks<Block>) {
+        UnpackedBlock<typename Block::Kind> unpacked[kUnpackedGroups];
+        for (int i = 0; i < count; ++i)
+          unpacked[i].unpack(group_of(blocks[i / kGroups], i % kGroups));
+        multiply_tiles(unpacked);
       }
     }
     for (int row = 0; row < task.rows; ++row)

@@ -15,23 +15,23 @@ FORERUN_INLINE void settle([[maybe_unused]] Vector& value) {
 #endif
 }
 
-template <class Weights, bool MayMix>
+template <class Kind, bool = false>
 struct IntegerProduct {
-  using Block = Weights;
   static constexpr int kTileRows = kIntegerTileRows;
   static constexpr bool kMixed = false;
   // A part of a group is two runs: the low and the high 16 bits of each lane.
-  static constexpr int kParts = Block::kTop > 15 ? 2 : 1;
+  static constexpr int kParts = Kind::kTop > 63 || Kind::kSpans > 1 ? 2 : 1;
+  static constexpr int kSpanParts = kParts / Kind::kSpans;
   static constexpr int kPartSteps = kSteps / kParts;
   static constexpr int kPartVectors = kGroupVectors / kParts;
   static constexpr float kMaxMultiple = 16000;  // four runs of 2^15 times this fit in 31 bits
 
-  struct PlainInput {
+  struct Input {
     uint32_t bytes[kSteps];
     uint32_t multiples[kParts];
-    uint32_t offset;  // cancels the weights' zero level
+    // What each span's offset multiplies, or else what cancels the weights' zero level.
+    std::conditional_t<Kind::kOffsets, float, uint32_t> totals[Kind::kSpans];
   };
-  using Input = InputFor<Block, PlainInput>;
 
   // Bit 1 of a lane's number tells which of the two runs its input is in.
   template <class Join>
@@ -44,19 +44,24 @@ struct IntegerProduct {
 
   // The smallest scale that each input's run can have.
   static FORERUN_INLINE Floats least_scale(const Floats* part) {
-    if constexpr (Block::kBits == 8) {
-      // 255 * 128 fits, so the levels of either sign may sum to 128; rounding can add 4.
+    // What a run's inputs of either sign may sum to, less what rounding can add.
+    constexpr int kRun = kGroup / kParts / 2, kRoom = 32767 / Kind::kTop - kRun / 2;
+    Floats least{};
+    if constexpr (kRoom < kRun * 127) {
       const auto run_sum = [part](float sign) {
         Floats sum{};
         for (int i = 0; i < kPartVectors; ++i) sum += larger(part[i] * sign, Floats{});
         return over_run(sum, [](Floats a, Floats b) { return a + b; });
       };
-      return larger(run_sum(1), run_sum(-1)) * (1.0f / 124);
-    } else {
-      Floats size{};  // 16 products of 15 * 127 fit, and 8 of 24 * 127
-      for (int i = 0; i < kPartVectors; ++i) size = larger(size, magnitude(part[i]));
-      return over_run(size, [](Floats a, Floats b) { return larger(a, b); }) * (1.0f / 127);
+      least = larger(run_sum(1), run_sum(-1)) * (1.0f / kRoom);
     }
+    if constexpr (kRoom > 127) {
+      Floats size{};
+      for (int i = 0; i < kPartVectors; ++i) size = larger(size, magnitude(part[i]));
+      size = over_run(size, [](Floats a, Floats b) { return larger(a, b); });
+      least = larger(least, size * (1.0f / 127));
+    }
+    return least;
   }
 
   static float prepare(const float* row, int width, Input* inputs) {
@@ -84,15 +89,19 @@ struct IntegerProduct {
           store(input.bytes + i * kLanes / 4, low_bytes(levels));
           total += pair_products(Pairs(levels), multiples);
         }
+        if ((part + 1) % kSpanParts) continue;
+        if constexpr (Kind::kOffsets)
+          input.totals[part / kSpanParts] = int32_t(sum_of_lanes(total));
+        else
+          input.totals[part / kSpanParts] = -sum_of_lanes(total) * Kind::kZero;
+        total = Words{};
       }
-      input.offset = -sum_of_lanes(total) * Block::kZero;
-      if constexpr (Block::kCentred) input.sum = int32_t(sum_of_lanes(total));
     }
     return row_scale;
   }
 
-  template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2],
+  template <int Rows, class Group>
+  static FORERUN_INLINE void accumulate(const Group& group, const Input* inputs, Floats (*sums)[2],
                                         ReadAhead& ahead) {
     ahead.step();
     Words totals[Rows][2];
@@ -102,7 +111,7 @@ struct IntegerProduct {
       FORERUN_UNROLL
       for (int i = 0; i < kPartSteps; ++i) {
         const int step = part * kPartSteps + i;
-        const Words weights[] = {block.levels(step, 0), block.levels(step, 1)};
+        const Words weights[] = {group.levels(step, 0), group.levels(step, 1)};
         FORERUN_UNROLL
         for (int row = 0; row < Rows; ++row) {
           const Words bytes = splat(inputs[row].bytes[step]);
@@ -114,20 +123,21 @@ struct IntegerProduct {
           }
         }
       }
-      const Floats scales[] = {widen(block.scales[0]), widen(block.scales[1])};
+      const int span = part / kSpanParts, factor = span * Kind::kSpanFactors;
+      const Floats scales[] = {group.factor(factor, 0), group.factor(factor, 1)};
       FORERUN_UNROLL
       for (int row = 0; row < Rows; ++row) {
         FORERUN_UNROLL
         for (int strip = 0; strip < 2; ++strip) {
           Words& total = totals[row][strip];
-          total = (part ? total : splat(inputs[row].offset)) +
+          total = (part % kSpanParts ? total : starting_total<Kind>(inputs[row], span)) +
                   pair_products(runs[row][strip], splat(inputs[row].multiples[part]));
           settle(total);
-          if (part == kParts - 1)
+          if ((part + 1) % kSpanParts == 0)
             sums[row][strip] = multiply_add(to_floats(total), scales[strip], sums[row][strip]);
         }
       }
     }
-    add_centres<Rows>(block, inputs, sums);
+    add_offsets<Kind, Rows>(group, inputs, sums);
   }
 };

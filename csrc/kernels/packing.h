@@ -55,7 +55,15 @@ void read_group(const char* rows, int count, int width, int group, Format source
   read(padded, kGroup * size, values);
 }
 
-template <class Product>
+template <class Block>
+void put_groups(const MatrixView& matrix, int strip, int first, int groups,
+                const StripLevels& levels) {
+  for (int group = 0; group < groups; ++group)
+    panel_of<Block>(matrix, strip / 2)[(first + group) / Block::kGroups].put(levels, group,
+                                                                             strip % 2);
+}
+
+template <class Block, bool Mixed>
 bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count, Format source) {
   constexpr int kExponent = 0x7f800000;  // all set, in a float that is not finite
   Ints exponents{};
@@ -63,42 +71,56 @@ bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count
   const int size = source == Format::f32 ? 4 : 2;
   ReadAhead next_strip{reinterpret_cast<uintptr_t>(rows) + size_t(kLanes) * matrix.inputs * size,
                        kLanes * kGroup * size};
-  constexpr int kInputs = Product::Block::kInputs, kParts = kInputs / kGroup;
-  for (int group = 0; group < matrix.groups; ++group) {
-    Floats values[kInputs];
-    for (int part = 0; part < kParts; ++part) {
+  constexpr int kInputs = Block::kInputs, kParts = kInputs / kGroup;
+  for (int first = 0; first < matrix.groups; first += Block::kGroups) {
+    const int groups = smaller(Block::kGroups, matrix.groups - first);
+    Floats values[kInputs * Block::kGroups];
+    for (int part = 0; part < groups * kParts; ++part) {
       next_strip.step();
-      read_group(static_cast<const char*>(rows), count, matrix.inputs, group * kParts + part,
+      read_group(static_cast<const char*>(rows), count, matrix.inputs, first * kParts + part,
                  source, values + part * kGroup);
     }
-    for (Floats value : values) exponents = larger(exponents, Ints(value) & kExponent);
-    if (Product::kMixed) mix_block<kInputs>(values);
-    panel_of<Product>(matrix, strip / 2)[group].put(values, strip % 2);
+    for (int i = 0; i < groups * kInputs; ++i)
+      exponents = larger(exponents, Ints(values[i]) & kExponent);
+    if (Mixed) mix_block<kInputs>(values);
+    if constexpr (HasLevels<Block>) {
+      StripLevels levels;
+      quantize<Block>(values, groups, levels);
+      put_groups<Block>(matrix, strip, first, groups, levels);
+    } else {
+      panel_of<Block>(matrix, strip / 2)[first].put(values, strip % 2);
+    }
   }
   return sum_of_lanes(exponents == kExponent) == 0;
 }
 
-template <class Product>
+template <class Block, bool Mixed>
 void read_column(const MatrixView& matrix, int column, float* weights) {
-  constexpr int kInputs = Product::Block::kInputs;
+  constexpr int kInputs = Block::kInputs;
   const int strip = column / kLanes;
   for (int group = 0; group < matrix.groups; ++group) {
-    const auto& block = panel_of<Product>(matrix, strip / 2)[group];
+    const Block& block = panel_of<Block>(matrix, strip / 2)[group / Block::kGroups];
     Floats values[kInputs / kLanes];
     FORERUN_UNROLL
     for (int input = 0; input < kInputs; ++input)
-      values[input / kLanes][input % kLanes] = block.get(input, strip % 2)[column % kLanes];
-    if (Product::kMixed) mix_lanes<kInputs>(values);
+      values[input / kLanes][input % kLanes] =
+          weight_of(block, group % Block::kGroups, input, strip % 2)[column % kLanes];
+    if (Mixed) mix_lanes<kInputs>(values);
     const int start = group * kInputs;
     __builtin_memcpy(weights + start, values,
                      sizeof(float) * smaller(kInputs, matrix.inputs - start));
   }
 }
 
-template <class Product>
+template <class Block>
 void copy_column(const MatrixView& from, int column, const MatrixView& to, int place) {
-  const auto* source = panel_of<Product>(from, column / (2 * kLanes));
-  auto* target = panel_of<Product>(to, place / (2 * kLanes));
-  for (int group = 0; group < from.groups; ++group)
-    target[group].copy(Column(place), source[group], Column(column));
+  const Block* source = panel_of<Block>(from, column / (2 * kLanes));
+  Block* target = panel_of<Block>(to, place / (2 * kLanes));
+  for (int group = 0; group < from.groups; ++group) {
+    const int block = group / Block::kGroups;
+    if constexpr (Block::kGroups > 1)
+      target[block].copy(group % Block::kGroups, Column(place), source[block], Column(column));
+    else
+      target[block].copy(Column(place), source[block], Column(column));
+  }
 }

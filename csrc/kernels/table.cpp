@@ -43,9 +43,11 @@ constexpr char kName[] = "portable";
 #include "elementwise.h"
 #include "tiles.h"
 #include "weights.h"
+#include "levels.h"
+#include "quantize.h"
 #include "mix.h"
 #include "float_product.h"
-#include "centres.h"
+#include "offsets.h"
 #if defined(FORERUN_AVX2) || defined(FORERUN_AVX512BW)
 #include "narrow_product.h"
 constexpr int kLongBlock = kGroup;
@@ -57,25 +59,43 @@ constexpr int kLongBlock = 4 * kGroup;
 #endif
 #include "matmul.h"
 #include "packing.h"
-#include "ggml.h"
+#include "stored_levels.h"
 #include "attention.h"
 #include "recurrent.h"
 
-template <class Product, auto CopyStrip = nullptr>
-constexpr MatrixKernels kMatrix = {Product::Block::kInputs,
-                                   sizeof(typename Product::Block),
-                                   sizeof(typename Product::Input),
-                                   Product::kTileRows,
-                                   pack_strip<Product>,
-                                   CopyStrip,
-                                   read_column<Product>,
-                                   copy_column<Product>,
-                                   prepare_row<Product>,
-                                   multiply<Product>};
+template <class Block, class Product>
+constexpr MatrixKernels matrix_kernels() {
+  MatrixKernels kernels{};
+  kernels.group_inputs = Block::kInputs;
+  kernels.input_group_bytes = sizeof(typename Product::Input);
+  kernels.tile_rows = Product::kTileRows;
+  kernels.panel_bytes = panel_bytes<Block>;
+  if constexpr (!std::is_same_v<Block, PlainBlock<Mxfp4Grid>>)
+    kernels.pack_strip = pack_strip<Block, Product::kMixed>;
+  kernels.read_column = read_column<Block, Product::kMixed>;
+  kernels.copy_column = copy_column<Block>;
+  kernels.prepare_row = prepare_row<Product>;
+  kernels.multiply = multiply<Product, Block>;
+  return kernels;
+}
 
-// Levels that come from a file were never mixed.
-template <class Block, class Product = IntegerProduct<Block, false>>
-constexpr MatrixKernels kStoredMatrix = kMatrix<Product, copy_strip<Product>>;
+template <int Inputs, class Block = PlainBlock<EvenGrid<8>, false, Inputs>>
+constexpr MatrixKernels kInt8 = matrix_kernels<Block, IntegerProduct<typename Block::Kind, true>>();
+
+// One that can take levels from a file, which were never mixed.
+template <class Block, class GgufType = void>
+constexpr MatrixKernels layout() {
+  using Kind = typename Block::Kind;
+  MatrixKernels kernels = matrix_kernels<Block, IntegerProduct<Kind>>();
+  kernels.copy_levels = copy_levels<Block>;
+  kernels.spans = Kind::kSpans, kernels.span_factors = Kind::kSpanFactors;
+  kernels.has_units = Block::kGroups > 1;
+  if constexpr (!std::is_void_v<GgufType>) {
+    kernels.copy_blocks = copy_blocks<Block, GgufType>;
+    kernels.stored_group_bytes = GgufType::kGroupBytes;
+  }
+  return kernels;
+}
 
 template <class Entry>
 constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>};
@@ -85,12 +105,25 @@ constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>};
 const Kernels FORERUN_TABLE = {
     kName,
     kLanes,
-    {kMatrix<FloatProduct<F32Block>>, kMatrix<FloatProduct<F16Block>>,
-     kMatrix<FloatProduct<Bf16Block>>, kMatrix<IntegerProduct<IntegerBlock<8>, true>>,
-     kStoredMatrix<IntegerBlock<4>>, kStoredMatrix<IntegerBlock<8>>, kStoredMatrix<CentredBlock>,
-     kStoredMatrix<Mxfp4Block>},
-    kMatrix<IntegerProduct<IntegerBlock<8, kLongBlock>, true>>,
-    expand_q6_k,
+    {
+        matrix_kernels<F32Block, FloatProduct>(),
+        matrix_kernels<F16Block, FloatProduct>(),
+        matrix_kernels<Bf16Block, FloatProduct>(),
+        kInt8<kGroup>,
+        layout<PlainBlock<EvenGrid<4>>, Q4_0>(),
+        layout<PlainBlock<EvenGrid<8>>, Q8_0>(),
+        layout<SuperBlock<EvenGrid<4, 0>, true>, Q4_K>(),
+        layout<PlainBlock<Mxfp4Grid>, Mxfp4>(),
+        layout<PlainBlock<EvenGrid<4, 0>, true>>(),      // q4_1
+        layout<PlainBlock<EvenGrid<5>>>(),               // q5_0
+        layout<PlainBlock<EvenGrid<5, 0>, true>>(),      // q5_1
+        layout<PlainBlock<Iq4Grid>>(),                   // iq4_nl
+        layout<SuperBlock<Iq4Grid>>(),                   // iq4_xs
+        layout<SuperBlock<EvenGrid<4, 0>, true, 16>>(),  // q2_k
+        layout<SuperBlock<EvenGrid<5, 0>, true>>(),      // q5_k
+        layout<SuperBlock<EvenGrid<6>, false, 16>>(),    // q6_k
+    },
+    kInt8<kLongBlock>,
     {kCache<float>, kCache<uint16_t>},
     rms_norm,
     geglu,

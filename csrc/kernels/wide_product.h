@@ -1,23 +1,22 @@
 // The product of integer weights and 8-bit inputs, where byte products sum in 32 bits.
 #pragma once
 
-template <class Weights, bool MayMix>
+template <class Kind, bool Mixed = false>
 struct IntegerProduct {
-  using Block = Weights;
-  static constexpr int kInputs = Block::kInputs, kParts = kInputs / kGroup;
+  static constexpr int kInputs = Kind::kInputs, kParts = kInputs / kGroup;
   static constexpr int kTileRows = kIntegerTileRows;
   // Outliers among the inputs cause most of int8's error, and mixing removes four fifths of their
-  // share. int4's error comes from its weights, and mixing raised it.
-  static constexpr bool kMixed = MayMix && Block::kBits == 8;
-  // Taken off each level where products need signed bytes. Four-bit levels fit as they are.
-  static constexpr uint32_t kShift = kSignedProducts && Block::kBits == 8 ? 128 : 0;
+  // share.
+  static constexpr bool kMixed = Mixed;
+  // Taken off each level where products need signed bytes. Smaller levels fit as they are.
+  static constexpr uint32_t kShift = kSignedProducts && Kind::kTop > 127 ? 128 : 0;
 
-  struct PlainInput {
+  struct Input {
     uint32_t bytes[kInputs / 4];
-    uint32_t offset;  // cancels the weights' zero level
+    // What each span's offset multiplies, or else what cancels the weights' zero level.
+    std::conditional_t<Kind::kOffsets, float, uint32_t> totals[Kind::kSpans];
     float scale;
   };
-  using Input = InputFor<Block, PlainInput>;
 
   static float prepare(const float* row, int width, Input* inputs) {
     for (int group = 0; group * kInputs < width; ++group) {
@@ -28,48 +27,57 @@ struct IntegerProduct {
       for (Floats value : values) sizes = larger(sizes, magnitude(value));
       Input& input = inputs[group * kTileRows];
       input.scale = larger(1e-30f, largest_lane(sizes)) / 127;
-      Words total{};
-      for (int i = 0; i < kInputs / kLanes; ++i) {
-        const Words levels = to_integers(values[i] * (1 / input.scale));
-        store(input.bytes + i * kLanes / 4, __builtin_convertvector(levels, Bytes));
-        total += levels;
+      constexpr int kVectors = Kind::kSpan / kLanes;
+      for (int span = 0; span < Kind::kSpans; ++span) {
+        Words total{};
+        for (int i = span * kVectors; i < (span + 1) * kVectors; ++i) {
+          const Words levels = to_integers(values[i] * (1 / input.scale));
+          store(input.bytes + i * kLanes / 4, __builtin_convertvector(levels, Bytes));
+          total += levels;
+        }
+        if constexpr (Kind::kOffsets)
+          input.totals[span] = int32_t(sum_of_lanes(total)) * input.scale;
+        else
+          input.totals[span] = -sum_of_lanes(total) * (Kind::kZero - kShift);
       }
-      input.offset = -sum_of_lanes(total) * (Block::kZero - kShift);
-      if constexpr (Block::kCentred) input.sum = int32_t(sum_of_lanes(total)) * input.scale;
     }
     return 1;
   }
 
-  template <int Rows>
-  static FORERUN_INLINE void accumulate(const Block& block, const Input* inputs, Floats (*sums)[2],
+  template <int Rows, class Group>
+  static FORERUN_INLINE void accumulate(const Group& group, const Input* inputs, Floats (*sums)[2],
                                         ReadAhead& ahead) {
-    Words totals[Rows][2];
+    constexpr int kRun = Kind::kSpan < kGroup ? Kind::kSpan / 4 : kSteps;  // unrolled steps
     FORERUN_UNROLL
-    for (int row = 0; row < Rows; ++row)
-      totals[row][0] = totals[row][1] = splat(inputs[row].offset);
-    for (int part = 0; part < kParts; ++part) {
-      ahead.step();
-      FORERUN_UNROLL
-      for (int i = 0; i < kSteps; ++i) {
-        const int step = part * kSteps + i;
-        const Words weights[] = {block.levels(step, 0) ^ kShift * 0x01010101u,
-                                 block.levels(step, 1) ^ kShift * 0x01010101u};
-        FORERUN_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          const Words bytes = splat(inputs[row].bytes[step]);
-          totals[row][0] = add_byte_products(totals[row][0], weights[0], bytes);
-          totals[row][1] = add_byte_products(totals[row][1], weights[1], bytes);
-        }
-      }
-    }
-    FORERUN_UNROLL
-    for (int strip = 0; strip < 2; ++strip) {
-      const Floats scale = widen(block.scales[strip]);
+    for (int span = 0; span < Kind::kSpans; ++span) {
+      Words totals[Rows][2];
       FORERUN_UNROLL
       for (int row = 0; row < Rows; ++row)
-        sums[row][strip] = multiply_add(to_floats(totals[row][strip]), scale * inputs[row].scale,
-                                        sums[row][strip]);
+        totals[row][0] = totals[row][1] = starting_total<Kind>(inputs[row], span);
+      for (int part = 0; part < kParts; ++part) {
+        if (!span) ahead.step();
+        FORERUN_UNROLL
+        for (int i = 0; i < kRun; ++i) {
+          const int step = (span + part) * kRun + i;
+          const Words weights[] = {group.levels(step, 0) ^ kShift * kEachByte,
+                                   group.levels(step, 1) ^ kShift * kEachByte};
+          FORERUN_UNROLL
+          for (int row = 0; row < Rows; ++row) {
+            const Words bytes = splat(inputs[row].bytes[step]);
+            totals[row][0] = add_byte_products(totals[row][0], weights[0], bytes);
+            totals[row][1] = add_byte_products(totals[row][1], weights[1], bytes);
+          }
+        }
+      }
+      FORERUN_UNROLL
+      for (int strip = 0; strip < 2; ++strip) {
+        const Floats scale = group.factor(span * Kind::kSpanFactors, strip);
+        FORERUN_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          sums[row][strip] = multiply_add(to_floats(totals[row][strip]), scale * inputs[row].scale,
+                                          sums[row][strip]);
+      }
     }
-    add_centres<Rows>(block, inputs, sums);
+    add_offsets<Kind, Rows>(group, inputs, sums);
   }
 };

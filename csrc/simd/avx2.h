@@ -12,6 +12,9 @@ FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
 FORERUN_INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
+FORERUN_INLINE Floats widen(Bytes value) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(value))));
+}
 FORERUN_INLINE Halves narrow(Floats value) {
   return Halves(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -13,6 +13,13 @@ FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
 }
 FORERUN_INLINE Floats widen(Halves value) { return Floats(_mm512_cvtph_ps(__m256i(value))); }
+FORERUN_INLINE Floats widen(Bytes value) {
+#ifdef FORERUN_EMULATED
+  return __builtin_convertvector(value, Floats);
+#else
+  return to_floats(Words(_mm512_cvtepi8_epi32(__m128i(value))));
+#endif
+}
 FORERUN_INLINE Halves narrow(Floats value) {
   const float* lanes = reinterpret_cast<const float*>(&value);
   const __m128i halves[] = {_mm256_cvtps_ph(load<__m256>(lanes), _MM_FROUND_TO_NEAREST_INT),

@@ -13,6 +13,10 @@ FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 }
 FORERUN_INLINE Floats widen(Halves value) { return Floats(vcvt_f32_f16(float16x4_t(value))); }
+FORERUN_INLINE Floats widen(Bytes value) {
+  const int16x8_t pairs = vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(int32_t(value))));
+  return Floats(vcvtq_f32_s32(vmovl_s16(vget_low_s16(pairs))));
+}
 FORERUN_INLINE Halves narrow(Floats value) { return Halves(vcvt_f16_f32(float32x4_t(value))); }
 
 // Adds to each 32-bit lane its four products of two signed bytes.

@@ -20,6 +20,8 @@ FORERUN_INLINE Floats widen(Halves value) {
   return Floats((size >= 0x7c00u ? normal + (112u << 23) : finite) | (bits & 0x8000u) << 16);
 }
 
+FORERUN_INLINE Floats widen(Bytes value) { return __builtin_convertvector(value, Floats); }
+
 // Rounds to the nearest, ties to even.
 FORERUN_INLINE Halves narrow(Floats value) {
   const Floats size = magnitude(value);

@@ -60,11 +60,17 @@ class Levels(NamedTuple):
         return Levels(self.codes[index], self.factors[index], units)
 
     def floats(self, layout: Layout) -> NDArray[np.float32]:
-        factors = self.factors
-        weights = np.array(layout.grid, np.float32)[self.codes].reshape(*factors.shape[:2], -1)
+        grid, factors = layout.grid, self.factors
+        codes = self.codes.reshape(*factors.shape[:2], -1)
+        if isinstance(grid, range):
+            weights = codes + np.float32(grid.start)
+        else:
+            weights = np.array(grid, np.float32)[codes]
         with np.errstate(invalid="ignore", over="ignore"):  # a matrix refuses what is not finite
             if self.units is not None:
-                factors = factors * self.units.repeat(BLOCK // layout.span, 1)
+                factors = (
+                    factors * self.units.repeat(BLOCK // layout.span, 1)[:, : factors.shape[1]]
+                )
             weights *= factors[..., :1]
             if layout.offsets:
                 weights += factors[..., 1:]

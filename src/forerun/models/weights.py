@@ -4,61 +4,21 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forerun.backends.contract import Backend, Floats, Format, Matrix, Ops, Tensor
+from forerun.backends.contract import Backend, Floats, Format, LevelledMatrix, Matrix, Ops, Tensor
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
-from forerun.models.tensors import SelectedRows, StoredTensor
+from forerun.models.formats import Formats
+from forerun.models.formats import Quantization as Quantization
+from forerun.models.stack import Stack
+from forerun.models.tensors import FLOAT_TYPES, SelectedRows, StoredTensor
 
-Quantization = Literal["int8", "int4"] | None
 Progress = Callable[[int, int], None]
 
-_FLOATS: dict[str, Format] = {"f32": "f32", "f16": "f16", "bf16": "bf16"}
-_BLOCKS: dict[str, Format] = {"q8_0": "q8_0", "q4_0": "int4", "q4_k": "q4_k"}
-
 _log = logging.getLogger("forerun")
-_SLAB_WEIGHTS = 8 << 20
-_ROW_MULTIPLE = 32
-
-
-@dataclass(frozen=True, slots=True)
-class Stack:
-    """Stored tensors of one type, laid one under another and read a slab at a time."""
-
-    tensors: dict[str, StoredTensor]
-
-    @property
-    def dtype(self) -> str:
-        return next(iter(self.tensors.values())).dtype
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        shapes = [tensor.shape for tensor in self.tensors.values()]
-        return sum(shape[0] for shape in shapes), shapes[0][1]
-
-    def slabs(self) -> list[tuple[int, int]]:
-        """Cut at the tensors' edges where they allow it, so that a slab needs no copy."""
-        rows, width = self.shape
-        step = max(1, _SLAB_WEIGHTS // width // _ROW_MULTIPLE) * _ROW_MULTIPLE
-        edges = np.cumsum([tensor.shape[0] for tensor in self.tensors.values()]).tolist()
-        cuts = sorted(
-            {*range(0, rows, step), *(at for at in edges if at % _ROW_MULTIPLE == 0), rows}
-        )
-        return list(pairwise(cuts))
-
-    def read(self, start: int, stop: int, as_float32: bool) -> NDArray[Any]:
-        pieces = []
-        for tensor in self.tensors.values():
-            if start < tensor.shape[0] and stop > 0:
-                pieces.append((tensor.floats if as_float32 else tensor.read)(max(start, 0), stop))
-            start, stop = start - tensor.shape[0], stop - tensor.shape[0]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 class Linear(NamedTuple):
@@ -83,7 +43,10 @@ class Weights:
         self.bytes = 0
         self.active_bytes = 0  # that a pass of one row reads
         self.expert_bytes = 0  # of one expert in every layer
+        self.matrices: list[Matrix] = []
+        self.recipe: list[Any] = []  # of each matrix: its format and shape, and its parts' tensors
         self._backend = backend
+        self._formats = Formats(backend)
         self._quantization = quantization
         # Four bits cost the embedding and the output layer far more than other layers.
         self._table_quantization: Quantization = "int8" if quantization else None
@@ -123,9 +86,7 @@ class Weights:
         self, outputs: Mapping[str, int], inputs: int, bias: bool = False, exact: bool = False
     ) -> Linear:
         """For several layers that take the same input."""
-        runs = itertools.groupby(
-            outputs.items(), lambda one: self._stack(dict([one]), inputs).dtype
-        )
+        runs = itertools.groupby(outputs.items(), lambda one: self._stack(dict([one]), inputs).kind)
         parts, quantization = [dict(run) for _, run in runs], None if exact else self._quantization
         return Linear(tuple(self._matrix([run], inputs, quantization, bias) for run in parts))
 
@@ -191,11 +152,9 @@ class Weights:
         self._note_conversions()
         total, done = sum(stack.shape[0] * stack.shape[1] for *_, stack in self._unfilled), 0
         for matrix, format, part, stack in self._unfilled:
-            as_blocks = _BLOCKS.get(stack.dtype) == format or format == "mxfp4"
-            as_stored = as_blocks or (stack.dtype in _FLOATS and format != "f32")
-            fill = matrix.fill_blocks if as_blocks else matrix.fill
+            keeps_levels = self._formats.keeps_levels(stack, format)
             for start, stop in stack.slabs():
-                if not fill(part, start, stack.read(start, stop, not as_stored)):
+                if not stack.fill(matrix, format, keeps_levels, part, start, stop):
                     raise self._not_finite(" or ".join(stack.tensors))
                 done += (stop - start) * stack.shape[1]
                 if on_progress:
@@ -206,7 +165,7 @@ class Weights:
         converted = {
             stack.dtype.upper()
             for _, format, _, stack in self._unfilled
-            if format == "int8" and stack.dtype not in _FLOATS
+            if format == "int8" and stack.dtype not in FLOAT_TYPES
         } - self.checkpoint.converted_types
         if converted:
             self.checkpoint.converted_types |= converted
@@ -239,17 +198,18 @@ class Weights:
         keeps_mxfp4: bool = False,
     ) -> Matrix:
         stacks = [self._stack(outputs, inputs) for outputs in parts]
-        formats = {_format(stack.dtype, quantization) for stack in stacks}
-        common: Format = "f32" if formats & _FLOATS.keys() else "int8"
-        format = formats.pop() if len(formats) == 1 else common
-        if keeps_mxfp4 and all(stack.dtype == "mxfp4" for stack in stacks):
-            format = "mxfp4"
-        count = len(parts) // (2 if gated else 1)
-        matrix = self._backend.matrix(format, *stacks[0].shape, gated, count)
+        each = 2 if gated else 1
+        format = self._formats.choose(stacks, each, quantization, keeps_mxfp4)
+        matrix = self._backend.matrix(format, *stacks[0].shape, gated, len(parts) // each)
         self.bytes += matrix.bytes
         self.active_bytes += matrix.bytes
+        self.matrices.append(matrix)
+        self.recipe.append([format, stacks[0].shape, gated, [list(it.tensors) for it in stacks]])
         for part, outputs in enumerate(parts):
             self._unfilled.append((matrix, format, part, stacks[part]))
+            order = stacks[part].order
+            if order is not None and self._formats.keeps_levels(stacks[part], format):
+                cast(LevelledMatrix, matrix).set_order(part // each, order)
             if bias:
                 biases = [self.vector(f"{layer}.bias", rows) for layer, rows in outputs.items()]
                 matrix.set_bias(part, np.concatenate(biases))
@@ -257,14 +217,4 @@ class Weights:
 
     def _equal(self, first: str, second: str, rows: int, width: int) -> bool:
         one, other = self._stack({first: rows}, width), self._stack({second: rows}, width)
-        return all(
-            np.array_equal(one.read(*slab, True), other.read(*slab, True)) for slab in one.slabs()
-        )
-
-
-def _format(stored: str, quantization: Quantization) -> Format:
-    """A tensor that is already quantized is quantized again only to make it smaller."""
-    if stored in _FLOATS:
-        return quantization or _FLOATS[stored]
-    format = _BLOCKS.get(stored, "int8")
-    return "int4" if quantization == "int4" and format != "q4_k" else format
+        return all(np.array_equal(one.floats(*slab), other.floats(*slab)) for slab in one.slabs())

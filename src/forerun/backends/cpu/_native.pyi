@@ -63,6 +63,14 @@ class Format(enum.Enum):
     q8_0 = 5
     q4_k = 6
     mxfp4 = 7
+    q4_1 = 8
+    q5_0 = 9
+    q5_1 = 10
+    iq4_nl = 11
+    iq4_xs = 12
+    q2_k = 13
+    q5_k = 14
+    q6_k = 15
 
 class Matrix:
     bytes: int
@@ -73,10 +81,20 @@ class Matrix:
         self, part: int, first: int, rows: NDArray[np.uint8], source: Format
     ) -> bool: ...
     def fill_blocks(self, part: int, first_row: int, rows: NDArray[np.uint8]) -> bool: ...
+    def fill_arrays(
+        self,
+        part: int,
+        first: int,
+        codes: NDArray[np.uint8],
+        factors: _Floats,
+        units: _Floats | None,
+    ) -> bool: ...
+    @property
+    def packed(self) -> NDArray[np.uint8]: ...
+    def adopt(self, packed: NDArray[np.uint8], /) -> None: ...
+    def set_order(self, expert: int, order: _Int32s) -> None: ...
     def copy_rows(self, first: int, source: object, rows: Sequence[int], /) -> None: ...
     def set_bias(self, part: int, bias: _Floats) -> None: ...
-
-def expand_q6_k(kernels: Kernels, blocks: NDArray[np.uint8], weights: _Floats) -> None: ...
 
 class States:
     def __init__(self, rows: int, width: int) -> None: ...

@@ -23,6 +23,7 @@ from forerun.backends.contract import (
     Tensor,
 )
 from forerun.backends.cpu import _native, limits
+from forerun.backends.levels import LAYOUTS, Levels
 from forerun.batch import Batch, SlotTable
 from forerun.errors import OptionError
 
@@ -57,12 +58,6 @@ def pack(table: SlotTable) -> _native.Batch:
     )
 
 
-def expand_q6_k(rows: NDArray[np.uint8], width: int) -> Floats:
-    weights = np.empty((len(rows), width), np.float32)
-    _native.expand_q6_k(choose_kernels(), rows, weights)
-    return weights
-
-
 class CpuMatrix(_native.Matrix):
     def __init__(
         self, cpu: _native.Cpu, format: Format, outputs: int, inputs: int, gated: bool, count: int
@@ -77,6 +72,9 @@ class CpuMatrix(_native.Matrix):
     def fill(self, part: int, first_row: int, rows: NDArray[Any]) -> bool:
         source = _native.Format[_FORMAT_OF_DTYPE[rows.dtype.name]]
         return self.fill_bytes(part, first_row, rows.view(np.uint8), source)
+
+    def fill_levels(self, part: int, first_row: int, levels: Levels) -> bool:
+        return self.fill_arrays(part, first_row, *levels)
 
 
 _InMemory = _native.KvCache | _native.RecurrentCache | _native.States
@@ -164,6 +162,9 @@ class CpuPass:
 
 
 class CpuBackend:
+    layouts = frozenset(LAYOUTS)
+    reorders_inputs = True
+
     def __init__(self, threads: int | None = None) -> None:
         self.kernels = choose_kernels()
         self.isa = self.kernels.name

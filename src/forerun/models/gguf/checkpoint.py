@@ -7,54 +7,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
-from forerun.backends.cpu.backend import expand_q6_k
+from forerun.backends.levels import LAYOUTS
 from forerun.errors import ModelError
 from forerun.models.checkpoint import ADAPTER, Checkpoint
 from forerun.models.gguf.architectures import translate
+from forerun.models.gguf.blocks import BlockTensor
 from forerun.models.gguf.fusions import Part, fused_part
-from forerun.models.gguf.layout import FLOAT_TYPES, Layout, Placed, Type
+from forerun.models.gguf.layout import FLOAT_TYPES, Layout, Placed
 from forerun.models.gguf.metadata import Metadata
 from forerun.models.gguf.names import LONGROPE_FACTORS, ROPE_DIVISORS, Stored
 from forerun.models.gguf.vocabulary import Vocabulary
 from forerun.models.source import ModelFiles
 from forerun.models.tensors import FloatTensor, SelectedRows, StoredTensor
 
-_LOADED_BITS = {Type.F32: 32, Type.F16: 16, Type.BF16: 16, Type.Q4_0: 4.5, Type.Q4_K: 4.5}
-_INT8_BITS = 8.5
+_LEAST_BITS = min(layout.bits for layout in LAYOUTS.values())
 _SAMPLING_NUMBERS = {
     "temperature": "temp",
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class BlockTensor:
-    shape: tuple[int, ...]
-    type: gguf.GGMLQuantizationType
-    path: Path
-    offset: int  # of its first byte in the file
-
-    @property
-    def dtype(self) -> str:
-        return self.type.name.lower()
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        """Each slab has a mapping of its own, so the file is never resident as a whole."""
-        rows = range(self.shape[0])[start:stop]
-        *_, row_bytes = gguf.quant_shape_to_byte_shape(self.shape, self.type)
-        first = self.offset + rows.start * row_bytes
-        return np.asarray(np.memmap(str(self.path), np.uint8, "r", first, (len(rows), row_bytes)))
-
-    def floats(self, start: int, stop: int) -> np.ndarray:
-        if self.type == gguf.GGMLQuantizationType.Q6_K:  # common, and slow in the gguf package
-            return expand_q6_k(self.read(start, stop), self.shape[-1])
-        with np.errstate(invalid="ignore", over="ignore"):  # the matrix refuses what is not finite
-            return gguf.dequantize(self.read(start, stop), self.type)
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +61,8 @@ class GgufCheckpoint(Checkpoint):
         super().__init__(_ImpliedFiles(name, layout.metadata, config))
         self.read_from = files.found
         self.has_adapter = files.size(ADAPTER) is not None
-        sizes = [(math.prod(each.shape), each.type) for each in layout.tensors.values()]
-        loaded = _LOADED_BITS | ({Type.MXFP4: 4.5} if self._architecture.keeps_mxfp4 else {})
-        bits = sum(size * loaded.get(kind, _INT8_BITS) for size, kind in sizes)
+        sizes = [(math.prod(each.shape), each.bytes) for each in layout.tensors.values()]
+        bits = sum(max(8 * stored, _LEAST_BITS * size) for size, stored in sizes)
         self.least_bits = bits / sum(size for size, _ in sizes)
 
     def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
@@ -151,7 +124,8 @@ class GgufCheckpoint(Checkpoint):
             raise ModelError(f"{self.name}: {tensor.file} has gone")
         if tensor.type in FLOAT_TYPES:
             return FloatTensor(tensor.shape, tensor.type.name.lower(), path, tensor.offset)
-        return BlockTensor(tensor.shape, tensor.type, path, tensor.offset)
+        row_bytes = tensor._replace(shape=tensor.shape[-1:]).bytes
+        return BlockTensor(tensor.shape, tensor.type.name.lower(), path, tensor.offset, row_bytes)
 
 
 class _ImpliedFiles(ModelFiles):

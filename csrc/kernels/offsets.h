@@ -1,0 +1,25 @@
+// A span's zero level, or its offset, is the same for all its inputs, so it multiplies just their
+// total.
+#pragma once
+
+template <class Kind, class Input>
+FORERUN_INLINE Words starting_total(const Input& input, int span) {
+  if constexpr (Kind::kOffsets)
+    return Words{};
+  else
+    return splat(input.totals[span]);
+}
+
+template <class Kind, int Rows, class Group, class Input>
+FORERUN_INLINE void add_offsets(const Group& group, const Input* inputs, Floats (*sums)[2]) {
+  if constexpr (Kind::kOffsets) {
+    FORERUN_UNROLL
+    for (int i = 0; i < Kind::kSpans * 2; ++i) {
+      const int span = i / 2, strip = i % 2;
+      const Floats offset = group.factor(2 * span + 1, strip);
+      FORERUN_UNROLL
+      for (int row = 0; row < Rows; ++row)
+        sums[row][strip] = multiply_add(offset, splat(inputs[row].totals[span]), sums[row][strip]);
+    }
+  }
+}
