@@ -6,9 +6,10 @@ The times in the picture are real, so take it on an idle machine.
 
 import argparse
 import shutil
+import time
 from pathlib import Path
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
 from servers import forerun_server
 
@@ -20,6 +21,18 @@ def variance(xs):
     return sum(squares) / (len(xs) - 1)
 ```"""
 WIDTH = 800
+
+
+def settle(browser: Browser) -> None:
+    """Chromium works for seconds after it starts, which would slow the reply and not its replay."""
+    session, before = browser.new_browser_cdp_session(), 0.0
+    for _ in range(30):
+        processes = session.send("SystemInfo.getProcessInfo")["processInfo"]
+        used = sum(process["cpuTime"] for process in processes)
+        if used - before < 0.03:
+            return
+        before = used
+        time.sleep(1)
 
 
 def converse(page: Page, prompt: str) -> str:
@@ -54,9 +67,11 @@ def main() -> None:
         hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
         server.fetch("/v1/chat/completions", hello | {"model": arguments.model, "speculate": False})
         flags = ["--disable-gpu", "--disable-background-networking", "--disable-lcd-text"]
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
+        page = browser.new_page()
         page.set_default_timeout(300_000)
         page.goto(f"http://127.0.0.1:{server.port}/")
+        settle(browser)
         print(converse(page, arguments.prompt))
         page.mouse.move(0, 0)
         fit_height(page)
