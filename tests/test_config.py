@@ -58,7 +58,7 @@ def cases(make, **values):
         skip_special_tokens=["no"],
         thinking_token_budget=[-2, 1.5],
         repetition_detection=[3, {"max_pattern_size": 4}, {"size": 1}],
-        logprob_token_ids=[[1], [-1], 5],
+        logprob_token_ids=[range(257), [-1], 5],
     )
     + cases(
         engine,
