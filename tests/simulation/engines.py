@@ -5,10 +5,20 @@ from typing import NamedTuple
 
 from tiny_heads import write_every_head
 from tiny_models import FAMILIES, write_tiny
+from tiny_quantized import write_quantized
 
 # The options that results depend on, and which the reference engine therefore shares.
 DECISIVE = ("model", "quantization", "kv_cache_dtype", "max_model_len")
 TRAINED = Path(__file__).parents[1] / "fixtures" / "head-v1"
+# Each layout, and inputs in and out of order, among experts, fused tensors and heads.
+QUANTIZED = {
+    "llama": "awq",
+    "qwen3_moe": "gptq desc_act",
+    "phi3": "gptq zero points",
+    "qwen3_next": "w4a16 zero points",
+    "gemma3_text": "w8a8",
+    "latent head": "fp8 by block",
+}
 
 
 class Model(NamedTuple):
@@ -30,6 +40,9 @@ def write_zoo(folder):
         models[f"{name} head"] = Model(target, head)
     trained = {"method": "mtp", "model": TRAINED / "head"}
     models["trained head"] = Model(TRAINED / "target", trained, is_small=True)
+    for name, format in QUANTIZED.items():
+        stored, _ = write_quantized(models[name].folder, folder / format, format)
+        models[f"{name} in {format}"] = models[name]._replace(folder=stored)
     useless = write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1)
     return Zoo(models, useless, models["qwen3_5_text"].folder, folder / "cache")
 
