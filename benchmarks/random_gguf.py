@@ -1,10 +1,12 @@
 """Writes a GGUF of random blocks in a published model's shape, with no checkpoint in between."""
 
 import argparse
+import itertools
 import math
+import string
 import zlib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 Tensors = dict[str, tuple[Type, *tuple[int, ...]]]
 Shape = tuple[str, dict[str, Any], Tensors]
+_END = "<|endoftext|>"
 _POOL = 100_003  # blocks; a prime, so that no two rows repeat each other
 
 
@@ -129,15 +132,39 @@ def glm_flash(depth: int = 47) -> Shape:
     return "deepseek2", sizes, tables | stack(layers)
 
 
-SHAPES = {"gpt-oss-20b": gpt_oss, "Gemma-4-E4B": gemma_4, "GLM-4.7-Flash": glm_flash}
+def llama_8b(usual: Type, finer: Type, output: Type, depth: int = 32) -> Shape:
+    """As in Q4_K_M, half of the layers have `finer` values and down projections."""
+    layer = mlp(usual, "", 14336, 4096) | vectors(4096, "attn_norm", "ffn_norm")
+    layer |= dict.fromkeys(("attn_q", "attn_output"), (usual, 4096, 4096))
+    layer |= dict.fromkeys(("attn_k", "attn_v"), (usual, 1024, 4096))
+    fine = layer | {"attn_v": (finer, 1024, 4096), "ffn_down": (finer, 4096, 14336)}
+    sizes = {
+        "block_count": depth,
+        "feed_forward_length": 14336,
+        "attention.head_count": 32,
+        "attention.head_count_kv": 8,
+    }
+    tables: Tensors = {"token_embd": (usual, 128256, 4096), "output": (output, 128256, 4096)}
+    return "llama", sizes, tables | stack([layer if at % 2 else fine for at in range(depth)])
+
+
+SHAPES = {
+    "gpt-oss-20b": gpt_oss,
+    "Gemma-4-E4B": gemma_4,
+    "GLM-4.7-Flash": glm_flash,
+    "Llama-3.1-8B-Q8_0": partial(llama_8b, Type.Q8_0, Type.Q8_0, Type.Q8_0),
+    "Llama-3.1-8B-Q4_0": partial(llama_8b, Type.Q4_0, Type.Q4_0, Type.Q6_K),
+    "Llama-3.1-8B-Q4_K_M": partial(llama_8b, Type.Q4_K, Type.Q6_K, Type.Q6_K),
+}
 
 
 @cache
 def _blocks(kind: Type) -> np.ndarray:
     generator, (size, block_bytes) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
-    if kind == Type.Q6_K:  # which the gguf package cannot make
+    if kind in (Type.Q4_K, Type.Q6_K):  # which the gguf package cannot make
         blocks = generator.integers(256, size=(_POOL, block_bytes), dtype=np.uint8)
-        blocks[:, -2:] = np.array([2e-5], np.float16).view(np.uint8)
+        place, scales = (np.s_[:4], [1e-4, 7.5e-4]) if kind == Type.Q4_K else (np.s_[-2:], [2e-5])
+        blocks[:, place] = np.array(scales, np.float16).view(np.uint8)
         return blocks
     return gguf.quantize(generator.normal(0, 0.02, (_POOL, size)), kind).view(np.uint8)
 
@@ -154,6 +181,15 @@ def _contents(tensors: Tensors) -> Iterator[np.ndarray]:
             yield np.resize(blocks, (count, blocks.shape[1]))
 
 
+def _vocabulary(size: int) -> tuple[list[str], list[str]]:
+    """Tokens, and about two merges for each as real ones have, since loading those takes time."""
+    tokens, letters = [*sorted(ByteLevel.alphabet()), _END], string.ascii_letters + "Ġ"
+    spellings = (itertools.product(letters, repeat=length) for length in itertools.count(2))
+    every = map("".join, itertools.chain.from_iterable(spellings))
+    words = list(itertools.islice(every, size - len(tokens)))
+    return tokens + words, [f"{it[:cut]} {it[cut:]}" for it in words for cut in range(1, len(it))]
+
+
 def write(path: Path, architecture: str, sizes: dict[str, Any], tensors: Tensors) -> None:
     _, vocab_size, hidden = tensors["token_embd"]
     tensors = tensors | vectors(hidden, "output_norm")
@@ -164,13 +200,13 @@ def write(path: Path, architecture: str, sizes: dict[str, Any], tensors: Tensors
         writer.add_key_value(
             f"{architecture}.{key}", value, kind or gguf.GGUFValueType.get_type(value)
         )
-    tokens = [*sorted(ByteLevel.alphabet()), "ab", "<|endoftext|>"]
+    tokens, merges = _vocabulary(vocab_size)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-4o")
-    writer.add_token_list(tokens + [f"w{at}" for at in range(len(tokens), vocab_size)])
-    writer.add_token_types([3 if at == len(tokens) - 1 else 1 for at in range(vocab_size)])
-    writer.add_token_merges(["a b"])
-    writer.add_eos_token_id(len(tokens) - 1)
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token == _END else 1 for token in tokens])
+    writer.add_token_merges(merges)
+    writer.add_eos_token_id(tokens.index(_END))
     for name, (stored, *shape) in tensors.items():
         rows = gguf.quant_shape_to_byte_shape(shape, stored)
         whole = name if name.endswith(".bias") else f"{name}.weight"

@@ -36,6 +36,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in slowest)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_weight_cache(tmp_path_factory):
+    """No test, nor any process that it starts, writes to the user's."""
+    os.environ["FORERUN_WEIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("weight-cache"))
+    os.environ["FORERUN_WEIGHT_CACHE"] = "0"
+    os.environ.pop("FORERUN_WEIGHT_CACHE_GB", None)
+
+
 @pytest.fixture(scope="session", params=["portable", *VECTOR_SETS])
 def kernels(request, tmp_path_factory):
     native = {each.name: each for each in _native.supported_kernels()}

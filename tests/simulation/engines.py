@@ -1,5 +1,6 @@
 """The models, formats, limits and drafters that a scenario draws its engine from."""
 
+import copy
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,16 @@ def draw_engine(rng, zoo, model):
         "prefix_cache_dir": zoo.cache if caches_prefixes and rng.random() < 0.5 else None,
         "prefix_cache_gb": rng.choice([None, None, 2e-4]),
         "speculative_config": _draw_speculation(rng, zoo, model),
+        **_draw_weight_cache(copy.copy(rng), zoo),
+    }
+
+
+def _draw_weight_cache(rng, zoo):
+    """Scenarios share the folder, so later ones map what earlier ones packed, or evict it."""
+    return {
+        "weight_cache": rng.random() < 0.6,
+        "weight_cache_dir": zoo.cache.with_name("weights"),
+        "weight_cache_gb": rng.choice([None, None, None, 2e-3]),
     }
 
 

@@ -65,7 +65,10 @@ class Outcome:
 def simulate(zoo, seed):
     """Gives a count of what happened. No real time has a say in it."""
     seen = Counter()  # what happened, so that a test can tell what was never tried
-    with (disk := Disk(random.Random(f"disk {seed}"), zoo.cache, seen)).scripted():
+    with (
+        (disk := Disk(random.Random(f"disk {seed}"), zoo.cache, seen)).scripted(),
+        patch("forerun.models.packed.loading._MIN_BYTES", 0),
+    ):
         _run(Scenario(zoo, seed, disk, seen))
     return seen
 

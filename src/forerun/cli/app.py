@@ -10,6 +10,7 @@ import typer
 
 from forerun.cli import flags, pasted, prompts, terminal
 from forerun.cli.bench import bench
+from forerun.cli.cache import cache
 from forerun.cli.chat import chat
 from forerun.cli.check_backend import check_backend
 from forerun.cli.generate import generate
@@ -36,6 +37,7 @@ _ENGINE_COMMANDS: dict[str, Callable[..., None]] = {
 }
 for _name, _command in _ENGINE_COMMANDS.items():
     app.command(_name)(flags.expand(_command))
+app.command()(cache)
 app.command()(train_head)
 app.command()(check_backend)
 

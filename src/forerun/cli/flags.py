@@ -95,6 +95,9 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "enable_prefix_caching": Flag(bool, None, "Reuse the work on prompts that start alike."),
         "prefix_cache_dir": Flag(str, "FOLDER", "Keep that work here, to survive a restart."),
         "prefix_cache_gb": Flag(float, "X", "The most gigabytes that this folder holds."),
+        "weight_cache": Flag(bool, None, "Keep packed weights for the next start. [default: on]"),
+        "weight_cache_dir": Flag(str, "FOLDER", "Where. [default: ~/.cache/forerun/weights]"),
+        "weight_cache_gb": Flag(float, "X", "The most gigabytes of them. [default: 64]"),
         "special_tokens_in_messages": Flag(
             bool, None, "Read special tokens in users' and tools' text, which lets it forge a turn."
         ),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from forerun.cli import interrupts, memory, results, terminal
+from forerun.cli import advice, interrupts, memory, results, terminal
 from forerun.config import EngineConfig
 from forerun.config.defaults import Defaults
 from forerun.config.foreign.names import explaining_name
@@ -41,6 +41,7 @@ def load(config: EngineConfig, defaults: Defaults) -> Iterator["Driver"]:
         driver = Driver(config, on_load=advance, defaults=defaults)
     memory.settle()
     with contextlib.closing(driver):
+        advice.note_unquantized(driver.engine.runner, config)
         _note_missing_switch(driver.processor)
         yield driver
 
@@ -49,8 +50,8 @@ def _note_missing_switch(processor: "InputProcessor") -> None:
     if (thinking := processor.defaults.thinking) is None:
         return
     if not _THINKING_SWITCH.search(processor.tokenizer.template.source(with_tools=False)):
-        advice = "" if thinking else "; --thinking-token-budget 0 ends a thought at once"
-        terminal.note(f"the model's chat template has no switch for thinking{advice}")
+        hint = "" if thinking else "; --thinking-token-budget 0 ends a thought at once"
+        terminal.note(f"the model's chat template has no switch for thinking{hint}")
 
 
 class Scale(NamedTuple):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli import jsontext, loading, memory, terminal
+from forerun.cli import advice, jsontext, loading, memory, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
 from forerun.config.defaults import Defaults
@@ -100,6 +100,7 @@ def _one_engine(
 
     with explaining_name(config.model), terminal.progress("Loading") as advance:
         engine, processor = load_engine(config, advance, template)
+    advice.note_unquantized(engine.runner, config)
     with (
         contextlib.closing(Service(engine, max_queued)) as service,
         _once_idle(service, lambda: _read_vocabulary(processor)),

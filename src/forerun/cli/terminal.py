@@ -1,9 +1,10 @@
 """Text on stdout; notes, errors and progress on stderr."""
 
+import functools
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
@@ -35,18 +36,15 @@ def progress(label: str, *, visible: bool = True) -> Iterator[Advance]:
         yield lambda done, total: None
         return
 
-    from rich.console import Console
-    from rich.progress import Progress
+    with ExitStack() as afterwards:
 
-    bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
-    task = bar.add_task(label, total=None)
+        @functools.cache  # rich is slow to import, and a start from cached weights has no update
+        def shown() -> Callable[..., None]:
+            from rich.console import Console
+            from rich.progress import Progress
 
-    def advance(done: int, total: int | None) -> None:
-        bar.update(task, completed=done, total=total)
-        bar.start()
+            bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+            task = bar.add_task(label, total=None)
+            return functools.partial(afterwards.enter_context(bar).update, task)
 
-    try:
-        yield advance
-    finally:
-        if bar.live.is_started:
-            bar.stop()
+        yield lambda done, total: shown()(completed=done, total=total)

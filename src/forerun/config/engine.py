@@ -9,7 +9,6 @@ from forerun.config.checks import (
     integer,
     json_object,
     model_name,
-    number,
     one_of,
     option,
     options,
@@ -17,6 +16,7 @@ from forerun.config.checks import (
     text,
 )
 from forerun.config.speculative import SpeculativeConfig
+from forerun.config.weight_cache import GIGABYTES
 from forerun.errors import OptionError
 
 MAX_MODEL_LEN = 2**24
@@ -40,6 +40,11 @@ def _folder(name: str, value: Any) -> str:
     if not isinstance(path, str) or not path or "\0" in path:
         raise refusal(name, "the path of a folder", value)
     return path
+
+
+def _fixed_folder(name: str, value: Any) -> str:
+    """A replica has another working directory, and may have another home."""
+    return path if (path := _folder(name, value)).startswith("~") else os.path.abspath(path)
 
 
 @options()
@@ -66,7 +71,11 @@ class EngineConfig:
     hf_overrides: Mapping[str, Any] | None = option(json_object, default=None, hash=False)
     special_tokens_in_messages: bool = option(boolean, default=False)
     prefix_cache_dir: str | None = option(_folder, default=None)
-    prefix_cache_gb: float = option(number(1e-6, 1e6), default=10.0)
+    prefix_cache_gb: float = option(GIGABYTES, default=10.0)
+    # The environment of the process that loads the model decides what these leave unset.
+    weight_cache: bool | None = option(boolean, default=None)
+    weight_cache_dir: str | None = option(_fixed_folder, default=None)
+    weight_cache_gb: float | None = option(GIGABYTES, default=None)
 
     def __post_init__(self) -> None:
         if self.prefix_cache_dir and not self.enable_prefix_caching:

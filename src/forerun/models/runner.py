@@ -7,6 +7,7 @@ from forerun.backends.contract import Backend, Logits, Matrix, Ops, Tensor
 from forerun.backends.opening import missing_operations
 from forerun.batch import Slot
 from forerun.config import EngineConfig
+from forerun.config.weight_cache import WeightCache
 from forerun.errors import DeviceError, OptionError
 from forerun.models.cache_layout import CacheLayout
 from forerun.models.cache_manager import KVCacheManager
@@ -14,11 +15,13 @@ from forerun.models.checkpoint import Checkpoint, note_unused
 from forerun.models.heads.head import Head
 from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.model import Model
+from forerun.models.packed.entry import mapped_bytes
+from forerun.models.packed.loading import load_weights
 from forerun.models.passes import PassRunner
 from forerun.models.source import FileVersion
 from forerun.models.weights import Progress, Quantization, Weights
 
-_BITS = {None: 32.0, "int8": 8.125, "int4": 4.5}  # at least
+LEAST_BITS = {None: 32.0, "int8": 8.125, "int4": 4.5}  # for a weight
 
 
 class Origin(NamedTuple):
@@ -49,6 +52,7 @@ class Runner(PassRunner):
                 f"{model.max_positions} tokens",
                 "max_model_len",
             )
+        cache = WeightCache.of(config.weight_cache, config.weight_cache_dir, config.weight_cache_gb)
         model.set_max_len(self.max_len)
         layout = CacheLayout(model.cache_specs, backend, config)
         operations = [*model.optional_operations, *layout.optional_operations]
@@ -58,7 +62,7 @@ class Runner(PassRunner):
                 f"operation {' and '.join(missing)}"
             )
         # First from the config, so that a model that cannot fit is not downloaded.
-        bits = min(_BITS[config.quantization], checkpoint.least_bits)
+        bits = min(LEAST_BITS[config.quantization], checkpoint.least_bits)
         layout.fit_pools(self.max_len, int(model.weight_count * bits / 8))
 
         parts = [Weights(checkpoint, backend, config.quantization)]
@@ -71,14 +75,16 @@ class Runner(PassRunner):
         runs_own_head = head is not None and head.checkpoint is checkpoint
         note_unused(checkpoint, model.depth, runs_own_head or model.mtp_is_implied)
         self.weight_bytes = sum(part.bytes for part in parts)
+        self.model_bytes = parts[0].bytes  # without its head
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
         has_draft_model = bool(config.speculative_config.model) and not head
-        pools = layout.fit_pools(self.max_len, self.weight_bytes, has_draft_model)
+        mapped = mapped_bytes() if hasattr(model.output, "adopt") else 0  # such as a target's
+        pools = layout.fit_pools(self.max_len, self.weight_bytes + mapped, has_draft_model)
         made_from = [(checkpoint, config.quantization)]
         made_from += [(head.checkpoint, _head_quantization(config))] if head else []
         self.origins = [Origin(it.config, it.weight_files(), format) for it, format in made_from]
-        for part in parts:
-            part.load(on_load)
+        for part, (_, format) in zip(parts, made_from, strict=True):
+            load_weights(part, format, backend, cache, on_load)
 
         super().__init__(backend, kv := KVCacheManager(backend, layout, *pools))
         self.head, self.head_bytes = None, 0  # the weights of its pass, without the output layer

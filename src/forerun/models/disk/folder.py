@@ -6,11 +6,9 @@ use. Writers take turns under a lock, and rename each file into place, so reader
 
 import contextlib
 import errno
-import fcntl
 import logging
 import os
 import re
-import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +18,7 @@ import numpy as np
 
 from forerun.backends.contract import Bytes
 from forerun.errors import OptionError
+from forerun.models.disk.private import is_own_file, lock, make_private, open_private, reason_of
 
 _FILES = "entries"  # inside the user's folder, which may let others list it
 _LEDGER, _PARTIAL = "usage", "partial"
@@ -47,9 +46,9 @@ class Folder:
             self._prepare()
         except OSError as error:
             if error.errno not in _UNWRITABLE and not os.path.isdir(self._root):
-                reason = "it is a file" if os.path.isfile(self._root) else _reason(error)
+                reason = "it is a file" if os.path.isfile(self._root) else reason_of(error)
                 raise self._refusal(f"cannot be made: {reason}") from None
-            self.report_failure(_reason(error))
+            self.report_failure(reason_of(error))
 
     def has(self, name: str, size: int) -> bool:
         try:
@@ -61,7 +60,7 @@ class Folder:
         """A damaged file is deleted."""
         path, data = self._files / name, np.empty(size, np.uint8)
         try:
-            with open(path, "rb", opener=_open) as file:
+            with open(path, "rb", opener=open_private) as file:
                 if not _fits(os.fstat(file.fileno()), size):
                     return None
                 checksum = mmh3.mmh3_x64_128(name.encode())
@@ -107,21 +106,17 @@ class Folder:
 
     def _prepare(self) -> None:
         for folder in (self._root, self._files):
-            if not folder.is_dir():
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-            found, which = folder.stat(), "" if folder == self._root else f"holds {_FILES}/, which "
-            if found.st_uid != os.geteuid():
-                raise self._refusal(f"{which}belongs to another user; give a folder of your own")
-            if found.st_mode & 0o022:
-                raise self._refusal(f"{which}can be written by others; run chmod 700 on it")
+            if fault := make_private(folder):
+                which = "" if folder == self._root else f"holds {_FILES}/, which "
+                raise self._refusal(which + fault)
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[int]:
         """The locked file that counts the bytes in use."""
         self._prepare()  # the user may have cleared the cache
-        ledger = _open(self._files / _LEDGER, os.O_RDWR | os.O_CREAT)
+        ledger = open_private(self._files / _LEDGER, os.O_RDWR | os.O_CREAT)
         try:
-            _lock(ledger)
+            lock(ledger, _LOCK_SECONDS)
             yield ledger
         finally:
             os.close(ledger)
@@ -131,7 +126,7 @@ class Folder:
         try:
             yield
         except OSError as error:
-            self.report_failure(_reason(error))
+            self.report_failure(reason_of(error))
         except OptionError as error:
             self.report_failure(str(error))
 
@@ -158,7 +153,7 @@ class Folder:
         """There is no fsync, since the checksum finds what a power cut leaves."""
         partial, checksum = self._files / _PARTIAL, mmh3.mmh3_x64_128(name.encode())
         try:
-            with open(partial, "wb", opener=_open) as file:
+            with open(partial, "wb", opener=open_private) as file:
                 for part in _slices(parts):
                     checksum.update(part)
                     file.write(part)
@@ -177,20 +172,6 @@ class Folder:
         return OptionError(f"prefix_cache_dir {self._root} {message}", "prefix_cache_dir")
 
 
-def _open(path: str | Path, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
-
-
-def _lock(file: int) -> None:
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if time.monotonic() > deadline:
-            raise TimeoutError("another process keeps it locked")
-        time.sleep(0.001)
-
-
 def _read_count(ledger: int) -> int | None:
     text = os.pread(ledger, 20, 0)
     return int(text) if len(text) == 20 and text.isdigit() else None
@@ -201,8 +182,7 @@ def _write_count(ledger: int, count: int) -> None:
 
 
 def _fits(found: os.stat_result, size: int) -> bool:
-    is_ours = stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid()
-    return is_ours and found.st_size == size + _CHECKSUM_BYTES
+    return is_own_file(found) and found.st_size == size + _CHECKSUM_BYTES
 
 
 def _last_use(found: os.stat_result) -> int:
@@ -218,7 +198,3 @@ def _slices(parts: Iterable[Bytes]) -> Iterator[memoryview]:
     for part in parts:
         for start in range(0, len(part), _SLICE_BYTES):
             yield part.data[start : start + _SLICE_BYTES]
-
-
-def _reason(error: OSError) -> str:
-    return (error.strerror or str(error)).lower()

@@ -1,26 +1,23 @@
 """A digest of all that fixes a cache's bits. A page's hash adds its tokens and its salt."""
 
 import hashlib
-import inspect
 import json
 import logging
 import platform
 import time
-from pathlib import Path
 from typing import cast
 
 import mmh3
 import numpy as np
 
 from forerun.backends.contract import PersistentBackend
-from forerun.backends.cpu import _native
 from forerun.models.attention import AttentionShape
+from forerun.models.disk.code import digest_of_code
 from forerun.models.disk.folder import Folder
 from forerun.models.runner import Runner
 from forerun.models.source import FileVersion
 from forerun.pages import PageTable
 
-_CODE = ("backends/**/*.py", "models/**/*.py", "batch.py", "pages.py", "recurrent.py", "sliding.py")
 _DIGEST_BYTES = 16
 _CHUNK_BYTES = 1 << 20
 _PROBE_TOKENS = 4
@@ -46,7 +43,7 @@ def key_of(runner: Runner, folder: Folder) -> bytes | None:
         "cache": runner.kv.layout.format,
         "rope": [it.frequencies.tolist() for it in mixers if isinstance(it, AttentionShape)],
         "device": [type(backend).__name__, backend.isa, backend.arithmetic, platform.machine()],
-        "code": [_digest_of_code(type(model), type(backend)), np.__version__],
+        "code": [digest_of_code(type(model), type(backend)), np.__version__],
         "probe": _probe(runner),
     }
     return hashlib.sha256(json.dumps(facts, default=repr).encode()).digest()
@@ -66,18 +63,6 @@ def _digest(file: FileVersion, folder: Folder) -> str:
         folder.write(name, [known := np.frombuffer(hasher.digest(), np.uint8)], now)
     folder.touch([(name, now)])
     return known.tobytes().hex()
-
-
-def _digest_of_code(*kinds: type) -> str:
-    """Ours, and the modules that define a family or a backend from outside."""
-    package = Path(__file__).parents[2]
-    paths = [path for pattern in _CODE for path in sorted(package.glob(pattern))]
-    modules = [_native, *(inspect.getmodule(base) for kind in kinds for base in kind.__mro__)]
-    paths += [Path(name) for module in modules if (name := getattr(module, "__file__", None))]
-    hasher = hashlib.sha256()
-    for path in filter(Path.is_file, dict.fromkeys(paths)):
-        hasher.update(path.read_bytes())
-    return hasher.hexdigest()
 
 
 def _probe(runner: Runner) -> str:
