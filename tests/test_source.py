@@ -49,7 +49,8 @@ class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub = self.server
         hub.requests += 1
-        match urlsplit(self.path).path.split("/")[1:]:
+        cuts = {"owner": 5, "storage": 2}.get(self.path.split("/")[1], -1)  # before a file's path
+        match urlsplit(self.path).path.split("/", cuts)[1:]:
             case _ if hub.down:
                 self.answer(503)
             case _ if hub.failure and hub.failure[0] in self.path:

@@ -52,9 +52,9 @@ def test_an_adapter_beside_the_weights(folder, notices, hub):  # noqa: F811
     assert ADAPTER not in hub.downloads
 
 
-def test_an_adapter_alone_is_refused_as_one(tmp_path):
-    (tmp_path / ADAPTER).write_text("{}")
-    with pytest.raises(ModelError, match=r"is an adapter \(adapter_config\.json\); merge"):
+def test_an_adapter_without_its_weights_is_refused_as_one(tmp_path):
+    (tmp_path / ADAPTER).write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ModelError, match=r"the adapter has no adapter_model\.safetensors"):
         plain_llm(tmp_path)
 
 

@@ -20,7 +20,7 @@ from forerun.models.settings import Settings
 from forerun.models.source import FileVersion, ModelFiles
 from forerun.models.tensors import NUMPY_TYPES, FloatTensor, SelectedRows, StoredTensor
 
-ADAPTER = "adapter_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -61,10 +61,6 @@ class Checkpoint(Settings):
     def __init__(self, files: ModelFiles) -> None:
         config = files.json("config.json")
         self.has_adapter = files.size(ADAPTER) is not None
-        if config is None and self.has_adapter:
-            raise ModelError(
-                f"{files.name} is an adapter ({ADAPTER}); merge it into its model first"
-            )
         if config is None:
             raise ModelError(f"{files.name} has no config.json")
         if isinstance(text := config.get("text_config"), dict):
@@ -136,6 +132,9 @@ class Checkpoint(Settings):
                 f"but config.json implies {shape}"
             )
         return FloatTensor(shape, _STORED_TYPES[entry.dtype], entry.path, entry.offset)
+
+    def require_adapter_used(self) -> None:
+        """Refuses a merged adapter that has a tensor which nothing has asked for."""
 
     def one_of(
         self, name: str, count: int, index: int, shape: tuple[int, ...], of_bytes: bool = False
@@ -288,11 +287,13 @@ def _text_name(name: str) -> str:
 
 def note_unused(checkpoint: Checkpoint, depth: int, may_have_head: bool) -> None:
     """Call it once the model, of `depth` layers, has named its tensors."""
+    checkpoint.require_adapter_used()
     if checkpoint.has_adapter:
         _log.warning(
-            "%s: %s is not used, so the model runs without its adapter; merge the two first",
+            "%s: %s is not used; it is merged unasked only as %s beside safetensors weights",
             checkpoint.name,
             ADAPTER,
+            ADAPTER_WEIGHTS,
         )
     head_layers = max(int(may_have_head), checkpoint.declared_head_layers)
 

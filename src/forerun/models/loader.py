@@ -1,11 +1,13 @@
 """From what a user calls a model to its checkpoint, and from that to its family."""
 
+import logging
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from forerun.errors import ModelError, OptionError, one_line
-from forerun.models.checkpoint import Checkpoint
+from forerun.models.checkpoint import ADAPTER, ADAPTER_WEIGHTS, Checkpoint
 from forerun.models.families import (
     deepseek,
     ernie,
@@ -28,6 +30,7 @@ from forerun.models.settings import Settings
 from forerun.models.source import ModelFiles, locate
 
 _GGUF = ".gguf"
+_HEAD_ON_HUB = re.compile(r"([\w-][\w.-]*/[\w.-]+)/mtp/?")
 
 Family = Callable[[Settings], Model]
 
@@ -67,8 +70,21 @@ _OLD_SPELLINGS: dict[str, Family] = {"Ernie4_5_ForCausalLM": ernie.ernie}  # in 
 _families = dict(_BUILT_IN.values()) | _OLD_SPELLINGS
 
 
-def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
-    """`model` is a folder, a hub name, either with `:QUANT` after it, or a GGUF file."""
+def open_checkpoint(model: str, revision: str | None = None, lora: str | None = None) -> Checkpoint:
+    """`model` is a folder, a hub name, either with `:QUANT` after it, or a GGUF file. It may be an
+    adapter, which names its base. `lora` is merged into whatever `model` gives."""
+    adapter = _locate_adapter(lora) if lora else None
+    checkpoint = _open_model(model, revision)
+    return _adapted(checkpoint, adapter) if adapter else checkpoint
+
+
+def head_beside(checkpoint: Checkpoint) -> Checkpoint | None:
+    """The MTP head that a Paddle repository keeps in a folder."""
+    files = getattr(checkpoint, "head_files", None)
+    return _open_safetensors(files) if files else None
+
+
+def _open_model(model: str, revision: str | None, is_base: bool = False) -> Checkpoint:
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path):
         return _open_file(model, path.absolute(), revision)
@@ -77,10 +93,75 @@ def open_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
         return _open_quant(model, place, quant, revision)
     if model.lower().endswith(_GGUF) and not os.path.isdir(path):
         raise ModelError(f"{model}: no such file; for one on the hub, write owner/repo:QUANT")
+    if (head := _HEAD_ON_HUB.fullmatch(model)) and not os.path.exists(head[1]):
+        from forerun.models.paddle import HeadFolder
+
+        return _open_safetensors(HeadFolder(locate(head[1], revision)))
     files = locate(model, revision)
-    if not files.listing(".safetensors") and (ggufs := files.listing(_GGUF)):
+    weights = set(files.listing(".safetensors"))
+    if not weights and (ggufs := files.listing(_GGUF)):
         raise unchosen(model, ggufs)
-    return Checkpoint(files)
+    if files.size(ADAPTER) is None:
+        return _open_safetensors(files)
+    # Some trainers save the model's config.json with an adapter, and none of its weights.
+    is_whole = files.size("config.json") is not None and any(
+        "/" not in name and name != ADAPTER_WEIGHTS for name in weights
+    )
+    if not is_whole and is_base:
+        raise ModelError(f"{model} is an adapter too")
+    if not is_whole:
+        return _adapted(_open_base(files), files)
+    checkpoint = _open_safetensors(files)
+    return _adapted(checkpoint, files) if ADAPTER_WEIGHTS in weights else checkpoint
+
+
+def _open_safetensors(files: ModelFiles) -> Checkpoint:
+    checkpoint = Checkpoint(files)
+    kind = checkpoint.config.get("architectures") or checkpoint.config.get("model_type")
+    if "ernie4_5" not in str(kind).lower():
+        return checkpoint
+    from forerun.models.paddle import open_ernie
+
+    return open_ernie(checkpoint)
+
+
+def _locate_adapter(lora: str) -> ModelFiles:
+    from forerun.models.lora.adapter import read_settings
+
+    if lora.lower().endswith(_GGUF):
+        raise ModelError(f"{lora}: GGUF adapters are not supported; give peft's folder")
+    if os.path.isfile(os.path.expanduser(lora)):
+        raise ModelError(f"{lora} is a file; give the folder that holds {ADAPTER}")
+    read_settings(files := locate(lora))
+    return files
+
+
+def _open_base(adapter: ModelFiles) -> Checkpoint:
+    from forerun.models.lora.adapter import read_settings
+
+    model, revision = read_settings(adapter).base
+    try:
+        is_local = os.path.exists(os.path.expanduser(model))
+        base = _open_model(model, None if is_local else revision, is_base=True)
+        build_model(base)  # which refuses such bases as bitsandbytes's, with the advice below
+    except ModelError as error:
+        raise ModelError(
+            f"{adapter.name} is an adapter, and its base does not load: {error}. "
+            "To use another base, give that as the model and the adapter as lora"
+        ) from error
+    return base
+
+
+def _adapted(base: Checkpoint, adapter: ModelFiles) -> Checkpoint:
+    from forerun.models.lora.checkpoint import AdaptedCheckpoint
+
+    if isinstance(base, AdaptedCheckpoint):
+        if base.holds(adapter):
+            return base
+        logging.getLogger("forerun").warning(
+            "%s has an adapter already, and %s is merged on top of it", base.name, adapter.name
+        )
+    return AdaptedCheckpoint(base, adapter)
 
 
 def _open_file(model: str, path: Path, revision: str | None) -> Checkpoint:

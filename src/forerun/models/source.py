@@ -15,6 +15,7 @@ from forerun.models.hub_cache import stored_commit
 from forerun.models.hub_errors import hub_errors
 
 _CHUNK_BYTES = 1 << 20
+_CONFIGS = ("config.json", "adapter_config.json")  # a repository has one or both
 
 
 class FileVersion(NamedTuple):
@@ -202,7 +203,8 @@ def _open_for(name: str, revision: str | None, needed: Needed) -> ModelFiles:
 def _open_repository(name: str, revision: str | None) -> ModelFiles:
     from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError
 
-    wanted, config = revision, hub.try_to_load_from_cache(name, "config.json", revision=revision)
+    cached = (hub.try_to_load_from_cache(name, it, revision=revision) for it in _CONFIGS)
+    wanted, config = revision, next((it for it in cached if isinstance(it, str)), None)
     if isinstance(config, str):
         try:
             return _HubFiles(name, Path(config).parent)

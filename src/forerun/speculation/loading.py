@@ -8,7 +8,7 @@ from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
 from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.heads.trained import VERSION_KEY, TrainedHead
-from forerun.models.loader import build_model, open_checkpoint
+from forerun.models.loader import build_model, head_beside, open_checkpoint
 from forerun.models.model import Model
 from forerun.models.quantized.schemes import refuse_quantized
 from forerun.models.runner import Runner
@@ -85,6 +85,9 @@ def load_speculator(
 
 
 def _own_head(method: str | None, checkpoint: Checkpoint, target: Model) -> Head | None:
+    if method in (None, "mtp") and target.mtp and (own := head_beside(checkpoint)):
+        require_fit(own, target)
+        return _mtp_head(own, target)
     if method == "mtp":
         return _mtp_head(checkpoint, target)
     if method or not (target.mtp and (checkpoint.declared_head_layers or target.mtp_is_implied)):

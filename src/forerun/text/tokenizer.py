@@ -1,6 +1,7 @@
 """A model's tokenizer: its tokenizer.json, and the tokens that its other files add."""
 
 import functools
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -49,7 +50,7 @@ class Tokenizer:
         self.named_tokens = named = added.named
         self.published_class = str(config.get("tokenizer_class") or "PreTrainedTokenizerFast")
         self._trusts_messages = trusts_messages
-        self._backend = _load(files)
+        self._backend = _load(files, config, named)
         added.add_to(self._backend)
         sources = {"default": chat_template} if chat_template else _template_sources(files, config)
         self.template = ChatTemplate(files.name, sources, named)
@@ -176,14 +177,19 @@ class Tokenizer:
         return self._backend.decode([token_id, token_id])[len(alone) :].encode()
 
 
-def _load(files: Files) -> tokenizers.Tokenizer:
-    definition = files.text("tokenizer.json")
-    if definition is None:
-        raise ModelError(f"{files.name} has no tokenizer.json")
+def _load(files: Files, config: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer:
+    definition = files.text(filename := "tokenizer.json")
+    path = files.find(filename := "tokenizer.model") if definition is None else None
+    if definition is None and path is None:
+        raise ModelError(f"{files.name} has no tokenizer.json or tokenizer.model")
     try:
-        backend = tokenizers.Tokenizer.from_str(definition)
+        if path:
+            from forerun.text import sentencepiece
+
+            definition = json.dumps(sentencepiece.definition(path.read_bytes(), config, named))
+        backend = tokenizers.Tokenizer.from_str(definition or "")
     except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"{files.name}: cannot read tokenizer.json: {error}") from error
+        raise ModelError(f"{files.name}: cannot read {filename}: {error}") from error
     backend.no_truncation()
     backend.no_padding()
     if isinstance(backend.model, tokenizers.models.BPE):

@@ -81,6 +81,8 @@ class _Experts(Experts):
                 stored = Mxfp4Tensor.of(checkpoint, name, self.count, index, (rows, inputs))
             else:
                 stored = Transposed(checkpoint.one_of(name, self.count, index, (inputs, rows)))
+            if merge := getattr(checkpoint, "merge_expert", None):  # it has an adapter
+                stored = merge(name, index, stored)
             bias = checkpoint.one_of(f"{name}_bias", self.count, index, (rows,))
             for first, part in enumerate(parts):
                 own = np.arange(first, rows, len(parts))

@@ -7,11 +7,10 @@ import numpy as np
 from forerun.models.gguf.ending import FIM_ROLES, ROLES, ending_ids
 from forerun.models.gguf.metadata import Metadata
 from forerun.models.gguf.splitting import SPLITTINGS, Step, byte_level
+from forerun.text import pieces
+from forerun.text.pieces import CONTROL, NORMAL, UNKNOWN, USER_DEFINED
 
-_SPACE = "▁"
-_LONGEST_PIECE = 512  # characters, in SentencePiece
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of token
-_SPECIAL = (_CONTROL, _UNKNOWN)
+_SPECIAL = (CONTROL, UNKNOWN)
 # No key says so, but Phi-3's added tokens swallow the space after them, apart from these.
 _UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 _ROLES = {
@@ -42,7 +41,7 @@ class Vocabulary:
             )
         self._types = keys.numbers("token_type", len(self._tokens))
         # Not plain text, and so matched whole in a prompt.
-        is_added = np.isin(self._types, (*_SPECIAL, _USER_DEFINED))
+        is_added = np.isin(self._types, (*_SPECIAL, USER_DEFINED))
         self._added: dict[str, int] = {
             self._tokens[id]: id for id in np.flatnonzero(is_added).tolist() if self._is_real(id)
         }
@@ -94,20 +93,14 @@ class Vocabulary:
         }
 
     def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
-        normalizers = [_replace(" ", _SPACE)]
-        decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._keys.flag("add_space_prefix", not self._is_gemma4):
-            normalizers.append({"type": "Prepend", "prepend": _SPACE})
-            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        unknown = (token for token, id in self._added.items() if self._types[id] == _UNKNOWN)
+        unknown = (token for token, id in self._added.items() if self._types[id] == UNKNOWN)
         merges = self._stated_merges(ids) if self._is_gemma4 else self._merges_by_score(ids)
         model = {"type": "BPE", "vocab": ids, "merges": merges}
         fallback = {"byte_fallback": True, "fuse_unk": True, "unk_token": next(unknown, None)}
         return {
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "model": model | fallback,
             "post_processor": self._framing(adds_bos=True),
-            "decoder": {"type": "Sequence", "decoders": decoders},
+            **pieces.spacing(self._keys.flag("add_space_prefix", not self._is_gemma4)),
         }
 
     def _stated_merges(self, ids: dict[str, int]) -> list[str]:
@@ -119,33 +112,20 @@ class Vocabulary:
         return merges
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
-        """SentencePiece joins the neighbours that make the best token, however they divide it."""
         scores = self._keys.numbers("scores", len(self._tokens)).astype(float)
         ranked = np.argsort(-scores, kind="stable")
-        ordinary = ranked[self._types[ranked] == _NORMAL].tolist()
-        return [
-            (token[:cut], token[cut:])
-            for token in (self._tokens[id] for id in ordinary if self._is_real(id))
-            for cut in range(min(len(token) - 1, _LONGEST_PIECE), 0, -1)
-            if token[:cut] in ids and token[cut:] in ids
-        ]
+        ordinary = ranked[self._types[ranked] == NORMAL].tolist()
+        return pieces.merges_of((self._tokens[id] for id in ordinary if self._is_real(id)), ids)
 
     def _framing(self, adds_bos: bool) -> Step:
-        """The tokens around a plain prompt."""
-        frame: list[Step] = [{"Sequence": {"id": "A", "type_id": 0}}]
-        special = {}
-        for role, is_default, place in (("bos", adds_bos, 0), ("eos", False, 2)):
+        def added(role: str, is_default: bool) -> tuple[int, str] | None:
             id = self._id(role)
             is_needed = role == "bos" and self._is_gemma4  # its early files wrongly say no
             if id is not None and (is_needed or self._keys.flag(f"add_{role}_token", is_default)):
-                frame.insert(place, {"SpecialToken": {"id": role, "type_id": 0}})
-                special[role] = {"id": role, "ids": [id], "tokens": [self._tokens[id]]}
-        return {
-            "type": "TemplateProcessing",
-            "single": frame,
-            "pair": frame,
-            "special_tokens": special,
-        }
+                return id, self._tokens[id]
+            return None
+
+        return pieces.framing(added("bos", adds_bos), added("eos", False))
 
     def _id(self, role: str) -> int | None:
         key = f"{role}_token_id"
@@ -160,7 +140,3 @@ class Vocabulary:
         """The converter makes up a name for each row that only pads the embedding."""
         token = self._tokens[id]
         return bool(token) and not (token.startswith("[PAD") and token == f"[PAD{id}]")
-
-
-def _replace(old: str, new: str) -> Step:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}

@@ -55,9 +55,13 @@ class TrainedHead(MtpHead):
         self._layer_type = LlamaLayer
 
     def is_usable(self) -> bool:
-        found = fingerprint(self._target_checkpoint, self.target)
-        own = self.checkpoint
-        own.require(fingerprint_matches(own.config.get("fingerprint"), found), self._made_for)
+        """A head that was made for an adapter's base still guesses well with the adapter."""
+        from forerun.models.lora.checkpoint import unadapted
+
+        own, target = self.checkpoint, self._target_checkpoint
+        found = (fingerprint(it, self.target) for it in (target, unadapted(target)))
+        stored = own.config.get("fingerprint")
+        own.require(any(fingerprint_matches(stored, it) for it in found), self._made_for)
         return True
 
     def declare(self, weights: Weights) -> None:

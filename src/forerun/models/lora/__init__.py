@@ -1,0 +1,1 @@
+"""LoRA adapters as peft saves them, merged into a checkpoint while it loads."""
