@@ -87,7 +87,13 @@ def test_a_reader_gives_the_weights_that_were_written(tmp_path, name, shape):
     assert "l.weight" in checkpoint and not checkpoint.unread()
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("awq 128", "gptq 16 desc_act", "gptq_v2", "gptq beside", "w4a16 actorder", "w8a8"),
+        *("fp8 by tensor", "fp8 of Mistral", "fp8 of fbgemm", "nvidia by block"),
+    ],
+)
 def test_a_model_scores_as_its_weights_do_in_floats(quantized, name):
     assert_close(quantized(name))
 
@@ -118,11 +124,11 @@ def test_weights_keep_their_size(tmp_path, name, bits):
 @pytest.mark.parametrize("family", [it for it in FAMILIES if it != "gpt_oss"])
 def test_every_family(tmp_path, family):
     source = write_tiny(family, tmp_path / "source")
-    for name in "awq", "gptq desc_act", "fp8 by powers of two":
+    for name in "gptq zero points", "fp8 by powers of two":
         assert_close(write_quantized(source, tmp_path / name, name))
 
 
-@pytest.mark.parametrize("name", ["awq", "gptq desc_act", "w8a8", "nvidia"])
+@pytest.mark.parametrize("name", ["awq", "gptq desc_act", "nvidia"])
 @pytest.mark.parametrize("skips", ["embed", r"embed|k_proj|up_proj|experts\.3|layers\.1"])
 def test_any_layers_may_be_left_in_floats(tmp_path, name, skips):
     """The router and the output layer are quantized, and the latter overrules a tie."""
@@ -180,6 +186,13 @@ def test_gptq_settings_may_differ_by_layer(tiny, tmp_path):
         tensor = checkpoint.tensor(name, weights.shape)
         assert tensor.layout == layout and np.array_equal(tensor.floats(0, 999), weights)
     assert_close(folders)
+
+
+def test_the_older_name_of_the_config(quantized, tmp_path):
+    folder, config = quantized("w4a16")[0], FORMATS["w4a16"].config
+    older = config | {"sparsity_config": {"format": "dense"}, "transform_config": {}}
+    altered(folder, tmp_path, len, quantization_config=None, compression_config=older)
+    assert np.array_equal(scores(tmp_path), scores(folder))
 
 
 def test_indices_that_were_never_set_are_ignored(quantized, tmp_path):
@@ -263,7 +276,7 @@ def packed_with(**weights):
         (compressed_config("mixed-precision", type="float", num_bits=4), "num_bits 4"),
         (packed_with(num_bits=6), "num_bits 6"),
         (packed_with(strategy="tensor_group"), "tensor_group"),
-        (packed_with() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (packed_with() | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (packed_with() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
     ids=str,
@@ -321,6 +334,12 @@ def test_a_damaged_tensor_is_named(quantized, tmp_path, name, suffix, change, ca
     with pytest.raises(ModelError) as caught:
         LLM(altered(quantized(name)[0], tmp_path, damage))
     assert cause in str(caught.value) and DOWN in str(caught.value)
+
+
+def test_cuda_runs_a_model_with_zero_points(monkeypatch, tmp_path):
+    hasten(monkeypatch)
+    source = write_tiny("llama", tmp_path / "source", num_hidden_layers=1)
+    assert distance(write_quantized(source, tmp_path, "awq"), device="cuda") < 3e-3
 
 
 @pytest.mark.parametrize("device", ["torch:cpu", "cuda"])

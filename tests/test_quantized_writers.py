@@ -14,12 +14,13 @@ from compressed_tensors.quantization import (
 )
 from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoModelForCausalLM, AwqConfig, FineGrainedFP8Config, GPTQConfig
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from forerun.models.loader import open_checkpoint
 from harness import plain_llm
 from tiny_models import write_tiny
+from tiny_quantized import FORMATS, write_quantized
 
 
 def compress(source, folder, preset, **changes):
@@ -71,6 +72,23 @@ def test_compressed_tensors(source, tmp_path, caplog, preset):
         assert tensor.dtype != "f32" and np.array_equal(tensor.floats(0, len(weights)), weights)
     plain_llm(tmp_path, kv_cache_tokens=64)
     assert "not used" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("awq", AwqConfig(group_size=32)),
+        ("gptq desc_act", GPTQConfig(4, group_size=32, desc_act=True)),
+        ("gptq_v2", GPTQConfig(4, group_size=32, sym=False, format="gptq_v2")),
+    ],
+)
+def test_the_configs_that_transformers_writes(source, tmp_path, name, config):
+    format = FORMATS[name]._replace(config=config.to_dict())
+    stored, wide = (
+        open_checkpoint(str(it)).tensor("model.layers.0.mlp.up_proj.weight", (384, 128))
+        for it in write_quantized(source, tmp_path, format)
+    )
+    assert np.array_equal(stored.floats(0, 384), wide.floats(0, 384))
 
 
 @pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])

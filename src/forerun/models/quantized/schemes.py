@@ -205,7 +205,7 @@ def _fp8(config: _Section) -> Scheme:
 
 def _modelopt(config: _Section) -> Scheme:
     config = config.section(config.values.get("quantization") or config.values)
-    algorithms = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo"
+    algorithms = "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "w8a16_fp8"
     own = [config]
     if config.choice("quant_algo", *algorithms, "mixed_precision") == "mixed_precision":
         layers = config.section(config.values.get("quantized_layers"))
