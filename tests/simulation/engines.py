@@ -4,12 +4,13 @@ import copy
 from pathlib import Path
 from typing import NamedTuple
 
+from tiny_adapters import write_adapter
 from tiny_heads import write_every_head
 from tiny_models import FAMILIES, write_tiny
 from tiny_quantized import write_quantized
 
 # The options that results depend on, and which the reference engine therefore shares.
-DECISIVE = ("model", "quantization", "kv_cache_dtype", "max_model_len")
+DECISIVE = ("model", "quantization", "kv_cache_dtype", "max_model_len", "lora")
 TRAINED = Path(__file__).parents[1] / "fixtures" / "head-v1"
 # Each layout, and inputs in and out of order, among experts, fused tensors and heads.
 QUANTIZED = {
@@ -26,6 +27,7 @@ class Model(NamedTuple):
     folder: Path
     head: dict | None = None  # the `speculative_config` that selects it
     is_small: bool = False  # in vocabulary and context, and without a byte-level tokenizer
+    lora: Path | None = None
 
 
 class Zoo(NamedTuple):
@@ -44,6 +46,8 @@ def write_zoo(folder):
     for name, format in QUANTIZED.items():
         stored, _ = write_quantized(models[name].folder, folder / format, format)
         models[f"{name} in {format}"] = models[name]._replace(folder=stored)
+    base = models["qwen2"].folder  # which, as its own drafter, runs without the adapter
+    models["qwen2"] = Model(base, lora=write_adapter(base, folder / "adapter", size=0.03))
     useless = write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1)
     return Zoo(models, useless, models["qwen3_5_text"].folder, folder / "cache")
 
@@ -53,6 +57,7 @@ def draw_engine(rng, zoo, model):
     caches_prefixes = rng.random() < 0.8
     return {
         "model": model.folder,
+        "lora": model.lora,
         "quantization": rng.choice([None, "int8", "int4"]),
         "kv_cache_dtype": rng.choice(["float16", "float32"]),
         "max_model_len": None if model.is_small else rng.choice([None, None, 150]),

@@ -68,6 +68,7 @@ def bench(
     with load(config, defaults) as driver:
         report = {
             "model": config.model,
+            **({"lora": config.lora} if config.lora else {}),
             "quantization": config.quantization,
             "isa": driver.isa,
             "concurrency": concurrency,

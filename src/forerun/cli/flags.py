@@ -101,6 +101,7 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "special_tokens_in_messages": Flag(
             bool, None, "Read special tokens in users' and tools' text, which lets it forge a turn."
         ),
+        "lora": Flag(list[str], "ADAPTER", "A LoRA adapter to merge: a folder or a hub name."),
         "revision": Flag(str, "REF", "A branch, tag or commit of the model."),
         "hf_overrides": Flag(str, "JSON", "Changes to the model's config.json."),
     },

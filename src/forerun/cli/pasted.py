@@ -113,6 +113,7 @@ class _Line:
             translation.add(name, entry.rule, value)
         if "model" not in translation.settings and self.positional:
             translation.settings["model"] = self.positional.pop(0)
+        translation.settings["keeps_lora"] = any(it.startswith("--lora=") for it in self.kept)
         translation.finish()
         return translation
 

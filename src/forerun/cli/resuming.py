@@ -28,7 +28,7 @@ _DECISIVE = {
     2: ("quantization", "device", "kv_cache_dtype", "max_model_len"),
 }
 # These change replies too. They count only when they are set, so that older journals still match.
-_DECISIVE_IF_SET = ("special_tokens_in_messages", "hf_overrides")
+_DECISIVE_IF_SET = ("special_tokens_in_messages", "hf_overrides", "lora")
 
 
 class Origin(NamedTuple):

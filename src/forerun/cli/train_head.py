@@ -51,6 +51,9 @@ def train_head(
     revision: Annotated[
         str | None, typer.Option(metavar="REF", help="A branch, tag or commit of the model.")
     ] = None,
+    lora: Annotated[
+        str | None, typer.Option(metavar="ADAPTER", help="A LoRA adapter to merge into the model.")
+    ] = None,
 ) -> None:
     """Train a draft head on the model's own replies, for use with --draft."""
     from forerun.training.clock import Clock
@@ -63,7 +66,7 @@ def train_head(
     format = format_or_none("--quantization", quantization)
     settings: dict[str, Any] = {"quantization": None if format == "none" else format}
     config = EngineConfig(
-        model=model, device=device, threads=threads, revision=revision, **settings
+        model=model, device=device, threads=threads, revision=revision, lora=lora, **settings
     )
     to_learn, to_measure = _read(prompts, raw), _read(held_out, raw)
     with needing_extra("train", "train-head"):

@@ -47,6 +47,13 @@ def _fixed_folder(name: str, value: Any) -> str:
     return path if (path := _folder(name, value)).startswith("~") else os.path.abspath(path)
 
 
+def _adapter(name: str, value: Any) -> str:
+    """A command line gives a list, since llama.cpp's may repeat the flag."""
+    if isinstance(value, list) and len(value) > 1:
+        raise OptionError(f"{name} takes one adapter; merge the others into the model first", name)
+    return model_name(name, value[0] if isinstance(value, list) and value else value)
+
+
 @options()
 class EngineConfig:
     """Which model to load, in which format, and how much work to run at once."""
@@ -76,6 +83,7 @@ class EngineConfig:
     weight_cache: bool | None = option(boolean, default=None)
     weight_cache_dir: str | None = option(_fixed_folder, default=None)
     weight_cache_gb: float | None = option(GIGABYTES, default=None)
+    lora: str | None = option(_adapter, default=None)
 
     def __post_init__(self) -> None:
         if self.prefix_cache_dir and not self.enable_prefix_caching:

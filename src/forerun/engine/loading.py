@@ -34,7 +34,7 @@ def load_engine(
     if config.prefix_cache_dir and runner_type is Runner:  # training must see every token
         _require_persistence(hasattr(backend, "arithmetic"), config)
         folder = Folder(config.prefix_cache_dir, int(config.prefix_cache_gb * 1e9))
-    checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision, config.lora)
     checkpoint.config = overridden(checkpoint.config, config.hf_overrides or {})
     checkpoint.require(
         not is_assistant(checkpoint), "this is an assistant; give it as the drafter of its model"

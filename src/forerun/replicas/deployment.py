@@ -152,6 +152,8 @@ def _from_anywhere(config: EngineConfig) -> EngineConfig:
     drafts = config.speculative_config
     if drafts.model:
         drafts = dataclasses.replace(drafts, model=absolute(drafts.model))
+    if config.lora:
+        config = dataclasses.replace(config, lora=absolute(config.lora))
     if (folder := config.prefix_cache_dir) and not folder.startswith("~"):
         config = dataclasses.replace(config, prefix_cache_dir=os.path.abspath(folder))
     return dataclasses.replace(config, model=absolute(config.model), speculative_config=drafts)

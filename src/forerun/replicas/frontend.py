@@ -27,7 +27,7 @@ def open_frontend(
     chat_template: str | None = None,
     gap_seconds: float = 0.0,
 ) -> Iterator[tuple[Relay, InputProcessor]]:
-    checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision, config.lora)
     build_model(checkpoint)  # which refuses an unknown family before Ray has to start
     tokenizer = Tokenizer(checkpoint.files, chat_template, config.special_tokens_in_messages)
     with deployed(config, replicas, address, gap_seconds) as deployment:

@@ -16,7 +16,7 @@ _SLAB_ROWS = 4096
 
 class Target:
     def __init__(self, config: EngineConfig) -> None:
-        self._checkpoint = open_checkpoint(config.model, config.revision)
+        self._checkpoint = open_checkpoint(config.model, config.revision, config.lora)
         self.model = build_model(self._checkpoint)
 
     def head_config(self) -> dict[str, Any]:

@@ -35,14 +35,14 @@ _PROCESSES = ignored("an engine is one process on one device")
 _LOGGING = ignored("the log has a line for each request, and /metrics is always on")
 _HTTP = ignored("the HTTP server has its own limits and settings")
 _MEDIA = ignored("only text is supported")
-_ADAPTER_LIMITS = ignored("no adapter is loaded")
+_ADAPTER_LIMITS = ignored("one adapter is merged into the weights, and needs no limits")
 _DRAFTING = ignored("drafts are planned from measured costs, and never change a reply")
 _PARSERS = ignored("tool calls and thoughts are always parsed, as the chat template writes them")
 _NO_CODE = ignored("a checkpoint's code is never run")
 
 _ONE_DEVICE = "a model runs on one device; use --quantization to fit it, and --replicas for more"
 _NO_CLUSTER = "engines do not share a model or a cache; use --replicas and --ray-address"
-_NO_ADAPTERS = "adapters are not supported; merge yours into the model first"
+_NO_ADAPTERS = "one adapter is merged for all requests; give it as --lora"
 _NO_PLUGINS = "plug-ins of this kind are not supported; leave it out"
 _NO_SAMPLER = "this sampler is not supported; use --top-p, --top-k, --min-p or a penalty"
 _ONLY_TEXT = "only text is supported; leave it out"
@@ -81,6 +81,7 @@ TABLE["serve"] = [
     ("--api-key-file=", values.key_file),
     ("--cors-origins=", sets("allowed_origins")),
     ("--draft=", values.draft),
+    ("--lora-modules=...", values.named_adapter),
 ]
 
 TABLE["vLLM and FastDeploy"] = [
@@ -275,7 +276,8 @@ TABLE["vLLM and FastDeploy"] = [
     ("--splitwise-role=", refused(_NO_CLUSTER, "mixed")),
     ("--scheduler-name=", refused(_NO_CLUSTER, "local")),
     ("--kvcache-storage-backend=", refused("use --prefix-cache-dir")),
-    ("--enable-lora --lora-modules=... --default-mm-loras=", refused(_NO_ADAPTERS)),
+    ("--enable-lora", by_value({True: {"needs_lora": True}}, refused(_NO_ADAPTERS))),
+    ("--lora-modules=... --default-mm-loras=", refused(_NO_ADAPTERS)),
     (
         """--enable-mm --enable-mm-output --enable-mm-embeds --mm-encoder-only
         --enable-prompt-embeds""",
@@ -484,7 +486,8 @@ TABLE["llama.cpp"] = [
     ),
     ("--escape -e", ignored("text is taken as it is typed")),
     ("--keep=", ignored("the context is never shifted")),
-    ("--lora-init-without-apply", _ADAPTER_LIMITS),
+    ("--lora-init-without-apply", by_value({True: {"idle_lora": True}}, _ALREADY)),
+    ("--lora-scaled=", values.scaled_adapter),
     ("--xtc-probability= --dry-multiplier= --dynatemp-range= --mirostat=", refused(_NO_SAMPLER, 0)),
     ("--top-n-sigma= --top-nsigma= --adaptive-target=", refused(_NO_SAMPLER, -1)),
     ("--typical= --typical-p=", refused(_NO_SAMPLER, 1)),
@@ -511,9 +514,8 @@ TABLE["llama.cpp"] = [
     ("--ple= --shard=", refused("put all the parts of a GGUF in one folder")),
     ("--docker-repo= -dr=", refused("give a GGUF's path, or owner/repo:QUANT")),
     (
-        """--lora= --lora-scaled= --control-vector= --control-vector-scaled=
-        --control-vector-layer-range=...""",
-        refused(_NO_ADAPTERS),
+        "--control-vector= --control-vector-scaled= --control-vector-layer-range=...",
+        refused(_ABSENT),
     ),
     ("--mmproj= -mm= --mmproj-url= -mmu=", refused(_ONLY_TEXT)),
     (

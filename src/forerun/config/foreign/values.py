@@ -112,6 +112,25 @@ def hub_url(value: str) -> Outcome:
     return {"model": f"{found[1]}:{found[3]}"} | revision
 
 
+def named_adapter(given: list[str]) -> Outcome:
+    """vLLM takes NAME=PATH, or an object with those two."""
+    match [literal(it) for it in given]:
+        case [{"name": str(name), "path": str(path)}]:
+            pass
+        case [str(pair)] if "=" in pair:
+            name, _, path = pair.partition("=")
+        case _:
+            return Refusal("give one NAME=PATH, which is merged into the model")
+    return {"lora": path, "lora_name": name}
+
+
+def scaled_adapter(value: str) -> Outcome:
+    path, _, scale = value.rpartition(":")
+    if "," in path or literal(scale) != 1:
+        return Refusal("one adapter is merged, at its own scale; give it as --lora")
+    return {"lora": path}
+
+
 def one_key(keys: list[str]) -> Outcome:
     return {"api_key": keys[0]} if len(keys) == 1 else Refusal("give exactly one key")
 
@@ -131,6 +150,13 @@ def combined(given: Settings) -> tuple[Settings, dict[str, str]]:
             refusals["hub_file"] = "it needs --hf-repo"
     if (tokenizer := settings.pop("tokenizer", None)) and tokenizer != str(settings.get("model")):
         refusals["tokenizer"] = "the model's own is used; put the files in the model's folder"
+    if name := settings.pop("lora_name", None):
+        settings["served_model_name"] = [name]  # the model's own names would promise no adapter
+    has_lora = settings.pop("keeps_lora", False) or "lora" in settings
+    if settings.pop("needs_lora", False) and not has_lora:
+        refusals["needs_lora"] = "one adapter is merged for all requests; give it as --lora"
+    if settings.pop("idle_lora", False) and has_lora:
+        refusals["idle_lora"] = "an adapter is merged, so it always applies"
     # llama.cpp divides its context among its slots, if their number is given.
     context, is_shared = settings.pop("context", None), settings.pop("unified", False)
     if context is not None:
