@@ -145,6 +145,8 @@ class Scenario:
     def _fill_disk(self):
         """Another engine reads most of the prompts, or their starts, and ends."""
         engine, processor = load_engine(EngineConfig(**self.options), None, HERMES)
+        if self.poison:  # or a hit would pass over the token that fails the request alone
+            faults.fail_passes(engine.runner, self.poison)
         with contextlib.closing(engine):
             for id, case in enumerate(self.cases):
                 ids = case.prompt["prompt_token_ids"][: self.rng.choice([1, 70, 999, 999])]
@@ -264,10 +266,11 @@ class Scenario:
 
     def _script_failures(self):
         rng, target = random.Random(self.rng.random()), self.engine.runner
+        self.poison = None
         if rng.random() < 0.15:  # first, so that no other failure hides its cause
-            fails = faults.poisoned(rng.randrange(1, self.processor.vocab_size))
-            faults.fail_passes(target, fails)
-            faults.fail_passes(self.reference.runner, fails)
+            self.poison = faults.poisoned(rng.randrange(1, self.processor.vocab_size))
+            faults.fail_passes(target, self.poison)
+            faults.fail_passes(self.reference.runner, self.poison)
         if rng.random() < 0.3:
             error = rng.choice([faults.Injected, KeyboardInterrupt])
             faults.fail_passes(target, faults.now_and_then(rng, 0.03, error))
