@@ -1,6 +1,5 @@
 """Adapters with the rest of the engine, and those that are refused."""
 
-import itertools
 import json
 import shutil
 
@@ -91,9 +90,9 @@ def test_a_job_does_not_resume_with_another_adapter(
     rows = jsonl(*({"prompt": f"a {at}"} for at in range(6)))
     line = ["generate", tiny, "--input", rows, "--output", tmp_path / "out.jsonl", "--max-tokens", 4]
     line += ["--max-num-seqs", 1, "--lora", adapter]
-    steps = itertools.count()
-    interrupt_after(lambda *_: next(steps) > 12)
-    forerun(*line)
+    interrupt_after(lambda delta: delta.result and delta.prompt_index == 2)
+    with pytest.raises(KeyboardInterrupt):
+        forerun(*line)
     saved = (adapter / CONFIG).read_bytes()
     edit_adapter(adapter, lora_alpha=1)
     assert CONFIG in forerun(*line).err[-1]
