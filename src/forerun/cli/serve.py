@@ -1,6 +1,7 @@
 """`forerun serve`."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -75,7 +76,7 @@ def serve(
         from forerun.server.app import create_app
 
         processor = processor.with_defaults(defaults)
-        if scale:
+        if scale:  # which take far longer to start
             _read_vocabulary(processor)
         if template:
             _try_template(processor.tokenizer)
@@ -88,7 +89,9 @@ def serve(
         memory.settle()
         gc.freeze()  # a full collection stops every stream, so spare it what lives for ever
         terminal.note(f"serving {name} at {url_of(listener)}/v1")
-        server.run([listener])
+        later = functools.partial(_read_vocabulary, processor)
+        with contextlib.nullcontext() if scale else _once_idle(dispatcher, later):
+            server.run([listener])
 
 
 @contextlib.contextmanager
@@ -101,10 +104,7 @@ def _one_engine(
     with explaining_name(config.model), terminal.progress("Loading") as advance:
         engine, processor = load_engine(config, advance, template)
     advice.note_unquantized(engine.runner, config)
-    with (
-        contextlib.closing(Service(engine, max_queued)) as service,
-        _once_idle(service, lambda: _read_vocabulary(processor)),
-    ):
+    with contextlib.closing(Service(engine, max_queued)) as service:
         yield service, processor
     if service.error:  # so that a supervisor restarts it
         raise service.error
@@ -112,8 +112,8 @@ def _one_engine(
 
 def _read_vocabulary(processor: "InputProcessor") -> None:
     """Or the first grammar, and the first long prompt, would pause every stream."""
+    _ = processor.tokenizer.longest_token_chars  # first, so that the next reuses its memory
     processor.grammars.prepare()
-    _ = processor.tokenizer.longest_token_chars
 
 
 @contextlib.contextmanager
