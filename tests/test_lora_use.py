@@ -88,7 +88,16 @@ def test_a_job_does_not_resume_with_another_adapter(
     tiny, adapter, forerun, jsonl, interrupt_after, tmp_path
 ):
     rows = jsonl(*({"prompt": f"a {at}"} for at in range(6)))
-    line = ["generate", tiny, "--input", rows, "--output", tmp_path / "out.jsonl", "--max-tokens", 4]
+    line = [
+        "generate",
+        tiny,
+        "--input",
+        rows,
+        "--output",
+        tmp_path / "out.jsonl",
+        "--max-tokens",
+        4,
+    ]
     line += ["--max-num-seqs", 1, "--lora", adapter]
     interrupt_after(lambda delta: delta.result and delta.prompt_index == 2)
     with pytest.raises(KeyboardInterrupt):

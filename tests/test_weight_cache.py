@@ -19,9 +19,11 @@ from forerun.models.cache_layout import CacheLayout
 from forerun.models.packed import entry, loading, store
 from forerun.models.weights import Weights
 from harness import engine_of, essence, plain_llm, prompt
+from tiny_adapters import edit_adapter, write_adapter
 from tiny_gguf import convert
 from tiny_heads import write_with_mtp
 from tiny_models import write_tiny, write_tiny_llama
+from tiny_quantized import write_quantized
 
 PLAIN = {"threads": 1, "speculative_config": {"method": "naive"}}
 PARAMS = SamplingParams(seed=1, max_tokens=6, logprobs=3, ignore_eos=True)
@@ -90,6 +92,22 @@ def test_a_second_start_packs_nothing(tmp_path, packs, family, quantization):
 
 def test_a_gguf(tiny, tmp_path, packs):
     assert_second_start_packs_nothing(convert(tiny).write(tmp_path / "m.gguf"), packs)
+
+
+@pytest.mark.parametrize("format", ["gptq desc_act", "fp8 by block"])
+def test_a_quantized_checkpoint(tiny, tmp_path, packs, format):
+    stored, _ = write_quantized(tiny, tmp_path / "model", format)
+    assert_second_start_packs_nothing(stored, packs)
+
+
+def test_an_adapter_is_part_of_the_key(tiny, tmp_path, packs):
+    run(tiny)
+    lora, other = (write_adapter(tiny, tmp_path / f"{seed}", seed=seed) for seed in (0, 1))
+    assert_second_start_packs_nothing(tiny, packs, lora=lora)
+    edit_adapter(lora, lora_alpha=3)
+    assert_second_start_packs_nothing(tiny, packs, lora=lora)
+    (other / "adapter_model.safetensors").replace(lora / "adapter_model.safetensors")
+    assert_second_start_packs_nothing(tiny, packs, lora=lora)
 
 
 def test_heads_and_draft_models_are_kept_too(tiny, tmp_path, folder, packs):

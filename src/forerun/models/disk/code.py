@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 
 from forerun.backends.cpu import _native
@@ -11,11 +12,19 @@ _CODE = ("backends/**/*.py", "models/**/*.py", "batch.py", "pages.py", "recurren
 
 def digest_of_code(*kinds: type) -> str:
     """Ours, and the modules that define a family or a backend from outside."""
-    package = Path(__file__).parents[2]
-    paths = [path for pattern in _CODE for path in sorted(package.glob(pattern))]
-    modules = [_native, *(inspect.getmodule(base) for kind in kinds for base in kind.__mro__)]
-    paths += [Path(name) for module in modules if (name := getattr(module, "__file__", None))]
+    modules = [inspect.getmodule(base) for kind in kinds for base in kind.__mro__]
+    paths = [Path(name) for module in modules if (name := getattr(module, "__file__", None))]
+    return _OUR_DIGEST + _digest(path for path in dict.fromkeys(paths) if path not in _OURS)
+
+
+def _digest(paths: Iterable[Path]) -> str:
     hasher = hashlib.sha256()
-    for path in filter(Path.is_file, dict.fromkeys(paths)):
+    for path in filter(Path.is_file, paths):
         hasher.update(path.read_bytes())
     return hasher.hexdigest()
+
+
+# At import, since an upgrade may replace the files under a process that goes on with the old code.
+_PACKAGE = Path(__file__).parents[2]
+_OURS = [Path(_native.__file__), *(it for each in _CODE for it in sorted(_PACKAGE.glob(each)))]
+_OUR_DIGEST = _digest(_OURS)

@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _USUAL_ALIGNMENT = 32
 
 class Placed(NamedTuple):
     shape: tuple[int, ...]
-    type: Any  # a `Type`, or a newer member of the gguf package's
+    type: enum.IntEnum  # a `Type`, or a newer member of the gguf package's
     file: str
     offset: int  # of its first byte in the file
 
