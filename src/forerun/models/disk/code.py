@@ -12,7 +12,7 @@ _CODE = ("backends/**/*.py", "models/**/*.py", "batch.py", "pages.py", "recurren
 
 def digest_of_code(*kinds: type) -> str:
     """Ours, and the modules that define a family or a backend from outside."""
-    modules = [inspect.getmodule(base) for kind in kinds for base in kind.__mro__]
+    modules = [_native, *(inspect.getmodule(base) for kind in kinds for base in kind.__mro__)]
     paths = [Path(name) for module in modules if (name := getattr(module, "__file__", None))]
     return _OUR_DIGEST + _digest(path for path in dict.fromkeys(paths) if path not in _OURS)
 
