@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import shutil
 
 import numpy as np
 import pytest
@@ -14,10 +15,13 @@ from forerun.backends import open_backend
 from forerun.backends.levels import LAYOUTS, Levels
 from forerun.conformance.checking import chunk, noise, rowwise
 from forerun.models.loader import open_checkpoint
+from forerun.models.packed import loading
 from forerun.models.tensors import layout_of, order_of
+from forerun.models.weights import Weights
 from harness import engine_of, essence, plain_llm, prompt
 from quick_interpreter import hasten
 from test_oracle import altered
+from tiny_adapters import adapt
 from tiny_heads import EAGLE_TARGET_LAYERS, Eagle3Reference, load_target, write_with_mtp
 from tiny_models import FAMILIES, write_tiny
 from tiny_quantized import FORMATS, Format, compressed_config, fp8, gptq, write_quantized
@@ -49,10 +53,10 @@ def distance(folders, **options):
     return np.median(np.abs(scores(quantized, **options) - scores(wide)))
 
 
-def assert_close(folders):
+def assert_close(folders, **options):
     """The CPU rounds a quantized product's inputs, as it does for int8."""
     wide = folders[1]
-    assert distance(folders) < 2 * distance((wide, wide), quantization="int8")
+    assert distance(folders, **options) < 2 * distance((wide, wide), quantization="int8")
 
 
 def one_layer(folder, tensors, config):
@@ -207,6 +211,25 @@ def test_only_a_bias_that_is_not_zero_is_called_unused(quantized, tmp_path, capl
         plain_llm(altered(quantized("gptq")[0], tmp_path, lambda it: it.update(biases)))
     assert "layers.1.mlp.up_proj.bias is not used" in caplog.text
     caplog.clear()
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq desc_act"])
+def test_an_adapter_on_some_layers(quantized, tmp_path, name):
+    stored, wide = quantized(name)
+    adapter, merged = tmp_path / "adapter", shutil.copytree(wide, tmp_path / "merged")
+    adapted = adapt(load_target(wide), adapter, target_modules=["k_proj", "up_proj"])
+    adapted.merge_and_unload().save_pretrained(merged)
+    assert_close((stored, merged), lora=adapter)
+
+
+def test_mapped_weights_keep_their_orders(tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "_MIN_BYTES", 0)
+    source = write_tiny("qwen3_moe", tmp_path / "source")
+    folder, _ = write_quantized(source, tmp_path, "gptq zero points")
+    options = {"weight_cache": True, "weight_cache_dir": tmp_path / "cache"}
+    assert np.array_equal(scores.__wrapped__(folder, **options), scores(folder))
+    monkeypatch.delattr(Weights, "load")
+    assert np.array_equal(scores.__wrapped__(folder, **options), scores(folder))
 
 
 def assert_drafts(folder, wide_config, **config):

@@ -26,7 +26,8 @@ class BlockScales:
         part, (rows, inputs) = parts.need(suffix, *SCALE_TYPES), parts.shape
         # Writers add and drop axes of one.
         stored = [size for size in part.shape if size != 1]
-        for block in [(rows, inputs), (1, inputs), *scheme.blocks]:
+        for height, width in [(rows, inputs), (1, inputs), *scheme.blocks]:
+            block = min(height, rows), min(width, inputs)
             grid = math.ceil(rows / block[0]), math.ceil(inputs / block[1])
             is_other_way = len(part.shape) == 2 and part.shape != grid
             if stored == [size for size in grid if size != 1] and not is_other_way:
