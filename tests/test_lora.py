@@ -18,6 +18,7 @@ from tiny_adapters import adapt, edit_adapter, write_adapter
 from tiny_gguf import convert
 from tiny_heads import load_target
 from tiny_models import write_tiny
+from tiny_quantized import write_quantized
 
 SCORED = SamplingParams(max_tokens=2, ignore_eos=True, seed=0, logprobs=5, prompt_logprobs=5)
 TIED = {"tie_word_embeddings": True}
@@ -165,6 +166,15 @@ def test_a_quantized_base_is_merged_into_int8(tmp_path, caplog):
     edit_adapter(adapter, base_model_name_or_path=str(path))
     assert errors(oracle, adapter).mean() < 0.1 < 0.5 < errors(oracle, path).mean()
     assert "MERGED Q8_0" in caplog.text
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq desc_act", "fp8 by block"])
+def test_a_base_in_another_quantized_format(tmp_path, format):
+    source = write_tiny("llama", tmp_path / "source", intermediate_size=128)
+    base, floats = write_quantized(source, tmp_path / "base", format)
+    adapter = tmp_path / "adapter"
+    oracle = adapt(load_target(floats), adapter, target_modules=["q_proj", "gate_proj"])
+    assert errors(oracle, base, lora=adapter).mean() < 0.1 < 0.3 < errors(oracle, base).mean()
 
 
 def test_an_adapter_beside_the_weights_is_merged(tiny, tmp_path, caplog):

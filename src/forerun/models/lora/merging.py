@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from forerun.models.tensors import FLOAT_TYPES, NUMPY_TYPES, StoredTensor
 
 _DOUBLE_BITS = 53
-_BLOCK_WEIGHTS = 1 << 16  # so that each step finds the last one's result in the cache
+_BLOCK_ROWS = 32  # so that each step finds the last one's result in the cache
+# OpenBLAS keeps a product of this many terms on one thread. Its threads would wait for each other
+# after every block, which on a busy machine made the merge 25 times as slow.
+_TILE_TERMS = 1 << 18
 _NORM_ROWS = 1024
 
 
@@ -148,10 +151,14 @@ class Merged(_Changed):
         left = _on_grid(update.left.floats(*slab).astype(np.float64) * update.scale, bits, 1)
         right = _on_grid(update.right.floats(0, rank).astype(np.float64), bits, 0)
         base = (self._base.read if self.dtype in FLOAT_TYPES else self._base.floats)(*slab)
-        step = max(16, _BLOCK_WEIGHTS // self.shape[1])
-        for first in range(0, len(rows), step):
-            at = slice(first, first + step)
-            block = (left[at] @ right).astype(np.float32)
+        width = self.shape[1]
+        tile = min(width, max(8, _TILE_TERMS // _BLOCK_ROWS // rank))
+        tiles = np.pad(right, [(0, 0), (0, -width % tile)]).reshape(rank, -1, tile).swapaxes(0, 1)
+        room = np.empty((_BLOCK_ROWS, len(tiles), tile))
+        for first in range(0, len(rows), _BLOCK_ROWS):
+            at, products = slice(first, first + _BLOCK_ROWS), room[: len(rows) - first]
+            np.matmul(left[at], tiles, out=products.swapaxes(0, 1))
+            block = products.reshape(len(products), -1)[:, :width].astype(np.float32)
             block += base[at].astype(np.float32, copy=False)
             yield at, block
 
