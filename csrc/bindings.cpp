@@ -243,6 +243,25 @@ void bind_storage(nb::module_& module) {
             matrix.adopt(span_of(packed));
           },
           "packed"_a.noconvert(), nb::keep_alive<1, 2>())
+      .def("measure_inputs", &Matrix::measure_inputs, nb::call_guard<WithoutGil>())
+      .def("take_squares",
+           [](Matrix& matrix) {
+             std::vector<float> sums;
+             {
+               WithoutGil released;
+               sums = matrix.take_squares();
+             }
+             const size_t width = matrix.inputs();
+             return nb::ndarray<nb::numpy, float>(sums.data(), {sums.size() / width, width}).cast();
+           })
+      .def(
+          "set_importance",
+          [](Matrix& matrix, Optional<float, 2> importance) {
+            WithoutGil released;
+            matrix.set_importance(
+                {importance ? importance->data() : nullptr, importance ? importance->size() : 0});
+          },
+          "importance"_a.none())
       .def("set_order",
            [](Matrix& matrix, int expert, Array<int32_t, 1> order) {
              WithoutGil released;

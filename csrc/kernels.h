@@ -52,6 +52,12 @@ struct MatrixView {
   bool gated;  // a panel's first strip is the gate of its second
 };
 
+// How hard to look for each scale when quantizing.
+struct Fitting {
+  bool is_rough;
+  const float* importance;  // of each input, padded to whole groups, or null
+};
+
 // Rows of input as a format's kernel reads them: [tile, group, row in the tile].
 struct PreparedRows {
   char* blocks;
@@ -84,7 +90,8 @@ struct MatrixKernels {
   int tile_rows;
   size_t (*panel_bytes)(int groups);
   // These three return false if a weight is not finite. One that is null does not suit the format.
-  bool (*pack_strip)(const MatrixView&, int strip, const void* rows, int count, Format source);
+  bool (*pack_strip)(const MatrixView&, int strip, const void* rows, int count, Format source,
+                     Fitting);
   bool (*copy_levels)(const MatrixView&, int strip, const LevelRows&, int first, int count);
   bool (*copy_blocks)(const MatrixView&, int strip, const uint8_t* rows, int count);
   int spans, span_factors;  // in a group of levels

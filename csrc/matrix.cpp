@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <numeric>
+#include <utility>
 
 namespace forerun {
 
@@ -75,7 +76,10 @@ bool Matrix::fill(int part, int first, const void* rows, int count, Format sourc
   const size_t row_bytes = size_t(inputs()) * (source == Format::f32 ? 4 : 2);
   return pack(part, first, count, [&](const MatrixView& view, int strip, int row, int height) {
     const char* from = static_cast<const char*>(rows) + row * row_bytes;
-    return kernels_.pack_strip(view, strip, from, height, source);
+    const size_t start = size_t(part / (gated() ? 2 : 1)) * view.groups * kernels_.group_inputs;
+    const Fitting fitting = {!squares_.empty(),
+                             importance_.empty() ? nullptr : &importance_[start]};
+    return kernels_.pack_strip(view, strip, from, height, source, fitting);
   });
 }
 
@@ -110,6 +114,26 @@ void Matrix::adopt(std::span<const uint8_t> packed) {
   std::lock_guard lock(cpu_->busy);
   view_.blocks = const_cast<char*>(reinterpret_cast<const char*>(packed.data()));
   blocks_.discard();
+}
+
+void Matrix::measure_inputs() {
+  std::lock_guard lock(cpu_->busy);
+  squares_.assign(size_t(count_) * inputs(), 0);
+}
+
+std::vector<float> Matrix::take_squares() {
+  std::lock_guard lock(cpu_->busy);
+  return std::exchange(squares_, {});
+}
+
+void Matrix::set_importance(std::span<const float> importance) {
+  require(importance.empty() || importance.size() == size_t(count_) * inputs(),
+          "the importance has the wrong shape");
+  const size_t padded = size_t(view_.groups) * kernels_.group_inputs;
+  std::lock_guard lock(cpu_->busy);
+  importance_ = std::vector<float>(importance.empty() ? 0 : count_ * padded);
+  for (size_t i = 0; i < importance.size(); ++i)
+    importance_[i / inputs() * padded + i % inputs()] = importance[i];
 }
 
 void Matrix::set_order(int expert, std::vector<int32_t> order) {
@@ -154,6 +178,19 @@ void Matrix::read_row(int row, float* weights) const {
   for (int i = 0; i < inputs(); ++i) weights[orders_[0][i]] = columns[i];
 }
 
+// On one thread, so that the sums have one order.
+void Matrix::add_squares(std::span<const RowGroup> groups, const float* input,
+                         const int* input_rows) const {
+  const size_t width = inputs();
+  for (const RowGroup& group : groups) {
+    float* sums = &squares_[group.expert * width];
+    for (int place = group.first_row; place < group.first_row + group.rows; ++place) {
+      const float* row = input + (input_rows ? input_rows[place] : place) * width;
+      for (size_t i = 0; i < width; ++i) sums[i] += row[i] * row[i];
+    }
+  }
+}
+
 void Matrix::multiply(const float* input, int rows, const float* residual, float* output) const {
   const RowGroup all[] = {{0, 0, rows}};
   if (rows) multiply(all, input, nullptr, residual, output);
@@ -177,6 +214,7 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
       blocks.push_back({{group.expert, group.first_row + row, rows}, first});
     }
   }
+  if (!squares_.empty()) add_squares(groups, input, input_rows);
   const int tiles = static_cast<int>(block_of_tile.size());
   const size_t tile_bytes = size_t(tile) * view_.groups * kernels_.input_group_bytes;
   cpu_->scratch.reserve(tiles * (tile_bytes + tile * sizeof(float)));

@@ -26,6 +26,12 @@ class Matrix {
                    std::span<const float> factors, std::span<const float> units);
   // In place of filling it. The memory must outlive the matrix, and is never written.
   void adopt(std::span<const uint8_t> packed);
+  // From now on it is filled roughly, and sums the squares of each expert's inputs.
+  void measure_inputs();
+  // Ends that, and gives the sums.
+  std::vector<float> take_squares();
+  // Of each expert's inputs, for `fill`. Empty for none.
+  void set_importance(std::span<const float> importance);
   // The expert's column i then takes input `order[i]`.
   void set_order(int expert, std::vector<int32_t> order);
   void set_bias(int part, const float* bias);
@@ -51,6 +57,8 @@ class Matrix {
 
  private:
   void require_writable() const;
+  void add_squares(std::span<const RowGroup> groups, const float* input,
+                   const int* input_rows) const;
   int strip_of(int part, int output) const;
   MatrixView view_of(int expert) const;
   template <class PackStrip>
@@ -61,7 +69,8 @@ class Matrix {
   const MatrixKernels& kernels_;
   int panels_, count_;
   Region blocks_;
-  std::vector<float> bias_;
+  std::vector<float> bias_, importance_;
+  mutable std::vector<float> squares_;
   std::vector<std::vector<int32_t>> orders_;  // for each expert, and mostly empty
   MatrixView view_;
 };

@@ -64,7 +64,8 @@ void put_groups(const MatrixView& matrix, int strip, int first, int groups,
 }
 
 template <class Block, bool Mixed>
-bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count, Format source) {
+bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count, Format source,
+                [[maybe_unused]] Fitting fitting) {
   constexpr int kExponent = 0x7f800000;  // all set, in a float that is not finite
   Ints exponents{};
   // The rows are read side by side, which the processor's own prefetching follows badly.
@@ -85,7 +86,7 @@ bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count
     if (Mixed) mix_block<kInputs>(values);
     if constexpr (HasLevels<Block>) {
       StripLevels levels;
-      quantize<Block>(values, groups, levels);
+      quantize<Block>(values, groups, fitting, first * kInputs, levels);
       put_groups<Block>(matrix, strip, first, groups, levels);
     } else {
       panel_of<Block>(matrix, strip / 2)[first].put(values, strip % 2);

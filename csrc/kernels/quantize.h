@@ -6,27 +6,24 @@ FORERUN_INLINE Floats clamp(Floats x, float low, float high) {
   return smaller(larger(x, splat(low)), splat(high));
 }
 
-// How to round to a grid. `kReaches` are the sizes, in levels, that a span's largest weight may
-// take. It goes on the negative side, which is the longer.
+// How to round to a grid, whose levels run from -kLow to kHigh.
 template <class Grid>
 struct Rounding {
-  static constexpr float kMiddle = 1 << (Grid::kBits - 1);
-  static constexpr float kReaches[] = {kMiddle - 1,    kMiddle - 0.6f, kMiddle - 0.3f, kMiddle,
-                                       kMiddle + 0.3f, kMiddle + 0.6f, kMiddle + 1};
+  static constexpr float kLow = 1 << (Grid::kBits - 1), kHigh = kLow - 1;
 
-  static FORERUN_INLINE Floats level(Floats x) { return rounded(clamp(x, -kMiddle, kMiddle - 1)); }
-  static FORERUN_INLINE Words code(Floats x) { return to_integers(level(x) + kMiddle); }
+  static FORERUN_INLINE Floats level(Floats x) { return rounded(clamp(x, -kLow, kHigh)); }
+  static FORERUN_INLINE Words code(Floats x) { return to_integers(level(x) + kLow); }
 };
 
 template <>
 struct Rounding<Iq4Grid> {
-  static constexpr float kReaches[] = {113, 120, 127, 134, 141, -106, -113, -120, -127};
+  static constexpr float kLow = 127, kHigh = 113;
 
   // A polynomial that passes each half code about midway between two levels.
   static constexpr float kTerms[] = {2.4056f, 0.0167f, -5.3659f, -0.0951f, 10.8480f, 7.8891f};
 
   static FORERUN_INLINE Words code(Floats x) {
-    x = clamp(x, -127, 113) * (1.0f / 128);
+    x = clamp(x, -kLow, kHigh) * (1.0f / 128);
     Floats sum{};
     FORERUN_UNROLL
     for (float term : kTerms) sum = multiply_add(sum, x, splat(term));
@@ -37,21 +34,34 @@ struct Rounding<Iq4Grid> {
   }
 };
 
-// A few scales are each refitted by least squares, and the closest fit wins.
+// The span's largest weight is tried near each end of the grid. Each such scale is refitted by
+// weighted least squares, and the closest fit wins. An input that matters far more than its
+// neighbours so gets a scale that puts its weight on a level.
 template <class Grid, int Span>
-Floats best_scale(const Floats* values) {
+Floats best_scale(const Floats* values, Fitting fitting, int first_input) {
+  using Round = Rounding<Grid>;
   Floats high{}, low{};
   for (int input = 0; input < Span; ++input)
     high = larger(high, values[input]), low = smaller(low, values[input]);
   const Floats extreme = high > -low ? high : low;
-  Floats best = extreme / float{-(1 << (Grid::kBits - 1))}, best_fit{};
-  if constexpr (Grid::kBits == 8) return best;
-  for (float reach : Rounding<Grid>::kReaches) {
-    const Floats inverse = reciprocal(extreme) * -reach;
+  Floats best = extreme / -Round::kLow, best_fit{};
+  if (Grid::kBits == 8 || fitting.is_rough) return best;
+
+  Floats costs[Span];
+  for (int input = 0; input < Span; ++input) {
+    const Floats size = magnitude(values[input] * reciprocal(extreme));
+    costs[input] =
+        fitting.importance ? fitting.importance[first_input + input] * (size + 0.5f) : size;
+  }
+  constexpr float kStep = (Round::kLow + Round::kHigh) / ((1 << Grid::kBits) - 1);
+  constexpr float kMore[] = {-1, -0.6f, -0.3f, 0, 0.3f, 0.6f, 1};  // a finer search gains nothing
+  for (int attempt = 0; attempt < 2 * int(sizeof kMore / sizeof(float)); ++attempt) {
+    const float more = kStep * kMore[attempt / 2];
+    const Floats inverse =
+        reciprocal(extreme) * (attempt % 2 ? Round::kHigh + more : -Round::kLow - more);
     Floats cross{}, square{};
     for (int input = 0; input < Span; ++input) {
-      const Floats level = Rounding<Grid>::level(values[input] * inverse);
-      const Floats weighted = level * magnitude(values[input]);
+      const Floats level = Round::level(values[input] * inverse), weighted = level * costs[input];
       cross = multiply_add(weighted, values[input], cross);
       square = multiply_add(weighted, level, square);
     }
@@ -64,14 +74,16 @@ Floats best_scale(const Floats* values) {
 
 // Any offsets only centre the grid.
 template <class Block>
-void quantize(const Floats* values, int groups, StripLevels& out) {
+void quantize(const Floats* values, int groups, Fitting fitting, int first_input,
+              StripLevels& out) {
   using Kind = typename Block::Kind;
   using Grid = typename Block::Grid;
-  constexpr float kMiddle = 1 << (Grid::kBits - 1);
+  constexpr float kMiddle = Rounding<Grid>::kLow;
   const int spans = groups * Kind::kSpans;
   Floats scales[kUnitInputs / 16], largest{};
   for (int span = 0; span < spans; ++span) {
-    scales[span] = best_scale<Grid, Kind::kSpan>(values + span * Kind::kSpan);
+    scales[span] = best_scale<Grid, Kind::kSpan>(values + span * Kind::kSpan, fitting,
+                                                 first_input + span * Kind::kSpan);
     largest = larger(largest, magnitude(scales[span]));
   }
   // Upwards, since a small unit is subnormal.

@@ -70,7 +70,7 @@ struct Q4_K {
 template <class Block, class Read>
 bool put_rows(const MatrixView& matrix, int strip, int count, const Read& read) {
   using Kind = typename Block::Kind;
-  constexpr float kLargestHalf = 65504, kLargest = Block::kGroups > 1 ? 128 : kLargestHalf;
+  constexpr float kLargestHalf = 65504, kMost = Block::kGroups > 1 ? 127 : kLargestHalf;
   Ints broken{};
   RowLevels rows[kLanes] = {};
   StripLevels levels;
@@ -85,7 +85,7 @@ bool put_rows(const MatrixView& matrix, int strip, int count, const Read& read) 
     }
     for (int i = 0; i < groups * Kind::kFactors; ++i) {
       for (int lane = 0; lane < kLanes; ++lane) levels.factors[i][lane] = rows[lane].factors[i];
-      broken |= ~(magnitude(levels.factors[i]) <= kLargest);
+      broken |= ~((levels.factors[i] <= kMost) & (levels.factors[i] >= -kMost - 1));
     }
     for (int i = 0; i < 2; ++i) {
       for (int lane = 0; lane < kLanes; ++lane) levels.units[i][lane] = rows[lane].units[i];

@@ -60,6 +60,19 @@ class LevelledMatrix(Matrix, Protocol):
         """Column i then takes input `order[i]`. Only for a backend that `reorders_inputs`."""
 
 
+class WeighingMatrix(Matrix, Protocol):
+    """One that quantizes best the weights whose inputs are largest."""
+
+    def measure_inputs(self) -> None:
+        """From now on it may be filled roughly, and it sums the squares of its inputs."""
+
+    def take_squares(self) -> Floats:
+        """Ends that, and gives a row of sums for each expert."""
+
+    def set_importance(self, importance: Floats | None, /) -> None:
+        """What an error at each of those inputs costs, for later calls of `fill`."""
+
+
 class MappableMatrix(Matrix, Protocol):
     """One whose weights can lie in a file. That leaves out its biases and orders."""
 
@@ -401,6 +414,10 @@ class LevelledBackend(Backend, Protocol):
 
     @property
     def reorders_inputs(self) -> bool: ...
+
+    @property
+    def weighs_inputs(self) -> bool:
+        """It has a `WeighingMatrix`, which takes floats in iq4_xs, q5_0 and q6_k."""
 
 
 class PersistentBackend(Backend, Protocol):

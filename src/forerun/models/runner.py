@@ -1,6 +1,7 @@
 """A loaded model with its KV cache: slots in, logits out."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from forerun.backends.contract import Backend, Logits, Matrix, Ops, Tensor
@@ -18,6 +19,7 @@ from forerun.models.model import Model
 from forerun.models.packed.entry import mapped_bytes
 from forerun.models.packed.loading import load_weights
 from forerun.models.passes import PassRunner
+from forerun.models.rehearsal import rehearse
 from forerun.models.source import FileVersion
 from forerun.models.weights import Progress, Quantization, Weights
 
@@ -67,6 +69,7 @@ class Runner(PassRunner):
 
         parts = [Weights(checkpoint, backend, config.quantization)]
         model.declare(parts[0])
+        parts[0].rehearse = partial(rehearse, model, checkpoint, backend, self.max_len)
         head = head if head and head.is_usable() else None
         if head:
             layout.add_head(head.cache_spec, model.hidden)

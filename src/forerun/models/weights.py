@@ -3,12 +3,22 @@
 import functools
 import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from forerun.backends.contract import Backend, Floats, Format, LevelledMatrix, Matrix, Ops, Tensor
+from forerun.backends.contract import (
+    Backend,
+    Floats,
+    Format,
+    LevelledMatrix,
+    Matrix,
+    Ops,
+    Tensor,
+    WeighingMatrix,
+)
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.formats import Formats
@@ -33,6 +43,13 @@ class Linear(NamedTuple):
         return Linear(self.matrices + other.matrices)
 
 
+class _Part(NamedTuple):
+    matrix: Matrix
+    format: Format
+    part: int
+    stack: Stack
+
+
 class Weights:
     """A model first names its matrices, which then know their size. `load` fills them."""
 
@@ -45,12 +62,12 @@ class Weights:
         self.expert_bytes = 0  # of one expert in every layer
         self.matrices: list[Matrix] = []
         self.recipe: list[Any] = []  # of each matrix: its format and shape, and its parts' tensors
+        # Runs the loaded model on typical text, and reports the share that is done.
+        self.rehearse: Callable[[Callable[[float], None]], None] | None = None
         self._backend = backend
-        self._formats = Formats(backend)
+        self._formats = Formats(backend, checkpoint.integer("num_hidden_layers", 1))
         self._quantization = quantization
-        # Four bits cost the embedding and the output layer far more than other layers.
-        self._table_quantization: Quantization = "int8" if quantization else None
-        self._unfilled: list[tuple[Matrix, Format, int, Stack]] = []
+        self._unfilled: list[_Part] = []
         self.parts: dict[str, StoredTensor] = {}  # of fused tensors, under names of their own
 
     def vector(self, name: str, size: int) -> Floats:
@@ -86,8 +103,13 @@ class Weights:
         self, outputs: Mapping[str, int], inputs: int, bias: bool = False, exact: bool = False
     ) -> Linear:
         """For several layers that take the same input."""
-        runs = itertools.groupby(outputs.items(), lambda one: self._stack(dict([one]), inputs).kind)
-        parts, quantization = [dict(run) for _, run in runs], None if exact else self._quantization
+        quantization = None if exact else self._quantization
+
+        def kind(layer: tuple[str, int]) -> object:
+            stack = self._stack(dict([layer]), inputs)
+            return stack.kind, self._formats.choose([stack], 1, quantization)
+
+        parts = [dict(run) for _, run in itertools.groupby(outputs.items(), kind)]
         return Linear(tuple(self._matrix([run], inputs, quantization, bias) for run in parts))
 
     def exact(self, layer: str, outputs: int, inputs: int) -> Matrix:
@@ -96,7 +118,7 @@ class Weights:
 
     def per_head(self, layers: Sequence[str], outputs: int, inputs: int) -> Matrix:
         return self._matrix(
-            [{layer: outputs} for layer in layers], inputs, self._table_quantization
+            [{layer: outputs} for layer in layers], inputs, "int8" if self._quantization else None
         )
 
     def gated(
@@ -129,7 +151,8 @@ class Weights:
         return gate_up, down
 
     def output(self, layer: str, tokens: int, width: int) -> Matrix:
-        return self._matrix([{layer: tokens}], width, self._table_quantization)
+        format = self._formats.for_table(self._stack({layer: tokens}, width), self._quantization)
+        return self._matrix([{layer: tokens}], width, None, format=format)
 
     def embedding(self, layer: str, tokens: int, width: int) -> Matrix:
         table = self.output(layer, tokens, width)
@@ -149,17 +172,40 @@ class Weights:
         return self.embedding(embedding, tokens, width), self.output(output, tokens, width)
 
     def load(self, on_progress: Progress | None = None) -> None:
+        """With a rehearsal, matrices that weigh their inputs are filled again after it."""
         self._note_conversions()
-        total, done = sum(stack.shape[0] * stack.shape[1] for *_, stack in self._unfilled), 0
-        for matrix, format, part, stack in self._unfilled:
+        weighed = [it for it in self._unfilled if self._formats.is_weighed(it.stack, it.format)]
+        again = weighed if self.rehearse else []
+        matrices = [cast(WeighingMatrix, it) for it in dict.fromkeys(it.matrix for it in again)]
+        first, second = (
+            sum(math.prod(it.stack.shape) for it in own) for own in (self._unfilled, again)
+        )
+
+        def report(done: float) -> None:
+            """Fitting a weight, and its share of the rehearsal, each take three times as long."""
+            if on_progress:
+                on_progress(int(self.bytes * done) // (first + 6 * second), self.bytes)
+
+        for matrix in matrices:
+            matrix.measure_inputs()
+        self._fill(self._unfilled, report)
+        if self.rehearse and again:
+            self.rehearse(lambda share: report(first + 3 * second * share))
+            for matrix in matrices:
+                matrix.set_importance(_importance(matrix.take_squares()))
+            self._fill(again, lambda done: report(first + 3 * (second + done)))
+            for matrix in matrices:
+                matrix.set_importance(None)
+        self._unfilled.clear()
+
+    def _fill(self, parts: Sequence[_Part], on_weights: Callable[[float], None]) -> None:
+        done = 0
+        for matrix, format, part, stack in parts:
             keeps_levels = self._formats.keeps_levels(stack, format)
             for start, stop in stack.slabs():
                 if not stack.fill(matrix, format, keeps_levels, part, start, stop):
                     raise self._not_finite(" or ".join(stack.tensors))
-                done += (stop - start) * stack.shape[1]
-                if on_progress:
-                    on_progress(self.bytes * done // total, self.bytes)
-        self._unfilled.clear()
+                on_weights(done := done + (stop - start) * stack.shape[1])
 
     def _note_conversions(self) -> None:
         converted = {
@@ -196,17 +242,18 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
         keeps_mxfp4: bool = False,
+        format: Format | None = None,
     ) -> Matrix:
         stacks = [self._stack(outputs, inputs) for outputs in parts]
         each = 2 if gated else 1
-        format = self._formats.choose(stacks, each, quantization, keeps_mxfp4)
+        format = format or self._formats.choose(stacks, each, quantization, keeps_mxfp4)
         matrix = self._backend.matrix(format, *stacks[0].shape, gated, len(parts) // each)
         self.bytes += matrix.bytes
         self.active_bytes += matrix.bytes
         self.matrices.append(matrix)
         self.recipe.append([format, stacks[0].shape, gated, [list(it.tensors) for it in stacks]])
         for part, outputs in enumerate(parts):
-            self._unfilled.append((matrix, format, part, stacks[part]))
+            self._unfilled.append(_Part(matrix, format, part, stacks[part]))
             order = stacks[part].order
             if order is not None and self._formats.keeps_levels(stacks[part], format):
                 cast(LevelledMatrix, matrix).set_order(part // each, order)
@@ -217,4 +264,12 @@ class Weights:
 
     def _equal(self, first: str, second: str, rows: int, width: int) -> bool:
         one, other = self._stack({first: rows}, width), self._stack({second: rows}, width)
-        return all(np.array_equal(one.floats(*slab), other.floats(*slab)) for slab in one.slabs())
+        return all(one.equals(other, *slab) for slab in one.slabs())
+
+
+def _importance(squares: Floats) -> Floats | None:
+    """An expert that met few tokens leans on the others, and no input counts for nothing."""
+    size = squares.mean(dtype=np.float64)
+    if not 0 < size < np.inf:  # an embedding has no inputs
+        return None
+    return np.asarray((squares + squares.mean(0) / 4) / size + 1e-3, np.float32)

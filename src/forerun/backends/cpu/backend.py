@@ -163,7 +163,7 @@ class CpuPass:
 
 class CpuBackend:
     layouts = frozenset(LAYOUTS)
-    reorders_inputs = True
+    reorders_inputs = weighs_inputs = True
 
     def __init__(self, threads: int | None = None) -> None:
         self.kernels = choose_kernels()
