@@ -197,7 +197,9 @@ void bind_storage(nb::module_& module) {
       .value("iq4_xs", Format::iq4_xs)
       .value("q2_k", Format::q2_k)
       .value("q5_k", Format::q5_k)
-      .value("q6_k", Format::q6_k);
+      .value("q6_k", Format::q6_k)
+      .value("fit4", Format::fit4)
+      .value("fit6", Format::fit6);
 
   nb::class_<Matrix>(module, "Matrix")
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, bool, int>())

@@ -37,6 +37,8 @@ enum class Format {
   q2_k,
   q5_k,
   q6_k,
+  fit4,
+  fit6,
   count
 };
 

@@ -70,7 +70,7 @@ bool Matrix::pack(int part, int first, int count, const PackStrip& pack_strip) {
 
 bool Matrix::fill(int part, int first, const void* rows, int count, Format source) {
   require(source <= Format::bf16, "weights must be given as floats");
-  require(kernels_.pack_strip, "mxfp4 must be given as blocks");
+  require(kernels_.pack_strip, "this format must be given as blocks or levels");
   require(format_ == source || format_ == Format::f32 || format_ >= Format::int8,
           "a 16-bit matrix must be given weights of its own type");
   const size_t row_bytes = size_t(inputs()) * (source == Format::f32 ? 4 : 2);

@@ -129,7 +129,7 @@ def test_a_layout_holds_any_whole_groups(backend, format, inputs):
     )
 
 
-@pytest.mark.parametrize("format", [it for it in LAYOUTS if it != "mxfp4"])
+@pytest.mark.parametrize("format", [it for it in LAYOUTS if not it.startswith(("mxfp4", "iq4"))])
 @pytest.mark.parametrize("size", [1e-3, 1, 100])
 def test_a_layout_quantizes_floats_as_well_as_its_bits_allow(backend, format, size):
     weights = normal(35, 333) * np.float32(size)
@@ -235,3 +235,19 @@ def test_bad_levels_are_refused(backend, format):
         broken[at] = broken[at][1:]
         with pytest.raises(ValueError, match="wrong shape"):
             matrix.fill_levels(0, 0, Levels(*broken))
+
+
+@pytest.mark.parametrize("format", ["fit4", "q5_0", "fit6"])
+def test_a_matrix_measures_its_inputs_and_fits_the_largest_best(backend, format):
+    weights, x = normal(64, 300, seed=1), normal(50, 300)
+    x[:, 5::32] *= 30
+    plain, matrix = (quantized(backend, format, weights) for _ in range(2))
+    matrix.measure_inputs()
+    for rows in x[:7], x[7:]:
+        multiply(backend, matrix, rows)
+    squares = matrix.take_squares()
+    assert np.allclose(squares, [(x**2).sum(0)], rtol=1e-5)
+    matrix.set_importance(squares)
+    assert matrix.fill(0, 0, weights)
+    errors = [np.linalg.norm(x @ (as_stored(backend, it, 64) - weights).T) for it in (plain, matrix)]
+    assert errors[1] < 0.5 * errors[0]

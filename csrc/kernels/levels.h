@@ -35,6 +35,16 @@ struct Iq4Grid {
   }
 };
 
+// The same shape in six bits, which are few enough for one run of the narrow product.
+struct UnevenGrid {
+  static constexpr int kBits = 4, kZero = 32, kTop = 63;
+  static FORERUN_INLINE Words levels(Words codes) {
+    alignas(16) static constexpr uint8_t kLevels[16] = {0,  6,  11, 16, 20, 23, 26, 29,
+                                                        32, 35, 38, 41, 45, 49, 54, 60};
+    return look_up(kLevels, codes);
+  }
+};
+
 // All that a product depends on. Layouts of one kind share their kernels for many rows.
 template <int Top, int Zero, int Inputs, int Span, bool Offsets>
 struct GroupKind {
@@ -157,7 +167,7 @@ struct SuperBlock {
   }
 };
 
-// A group as a product reads it, for when many tiles of rows will.
+// A group as a product reads it, for the tiles of rows after the first.
 template <class Kind>
 struct UnpackedBlock {
   static constexpr int kGroups = 1;
@@ -167,16 +177,19 @@ struct UnpackedBlock {
 
   FORERUN_INLINE Words levels(int step, int strip) const { return steps[step][strip]; }
   FORERUN_INLINE Floats factor(int index, int strip) const { return factors[index][strip]; }
+};
 
-  template <class Group>
-  FORERUN_INLINE void unpack(const Group& group) {
-    FORERUN_UNROLL
-    for (int strip = 0; strip < 2; ++strip) {
-      FORERUN_UNROLL
-      for (int step = 0; step < kSteps; ++step) steps[step][strip] = group.levels(step, strip);
-      FORERUN_UNROLL
-      for (int i = 0; i < Kind::kFactors; ++i) factors[i][strip] = group.factor(i, strip);
-    }
+// Writes one as it is read. A product has no other stores, so these cost next to nothing.
+template <class Group, class Kind>
+struct Unpacking {
+  const Group& group;
+  UnpackedBlock<Kind>& to;
+
+  FORERUN_INLINE Words levels(int step, int strip) const {
+    return to.steps[step][strip] = group.levels(step, strip);
+  }
+  FORERUN_INLINE Floats factor(int index, int strip) const {
+    return to.factors[index][strip] = group.factor(index, strip);
   }
 };
 

@@ -20,10 +20,12 @@ void prepare_row(const MatrixView& matrix, const float* input, int row, const Pr
   rows.scales[row] = Product::prepare(input, matrix.inputs, inputs_of<Product>(matrix, rows, row));
 }
 
-template <class Product, int Rows, class Block>
+// It also leaves its groups `unpacked`, if that is given.
+template <class Product, int Rows, class Block, class... Kind>
 __attribute__((noinline)) void multiply_tile(const Block* blocks, int groups,
                                              const typename Product::Input* inputs,
-                                             Floats (*results)[2], ReadAhead ahead) {
+                                             Floats (*results)[2], ReadAhead ahead,
+                                             UnpackedBlock<Kind>* __restrict... unpacked) {
   Floats sums[Rows][2];
   FORERUN_UNROLL
   for (int row = 0; row < Rows; ++row)
@@ -31,7 +33,13 @@ __attribute__((noinline)) void multiply_tile(const Block* blocks, int groups,
   for (; groups > 0; groups -= Block::kGroups, ++blocks) {
     const int count = Block::kGroups > 1 ? smaller(groups, Block::kGroups) : 1;
     _Pragma("GCC unroll 1") for (int group = 0; group < count; ++group) {
-      Product::template accumulate<Rows>(group_of(*blocks, group), inputs, sums, ahead);
+      const auto& own = group_of(*blocks, group);
+      if constexpr (sizeof...(Kind))
+        Product::template accumulate<Rows>(
+            Unpacking<std::decay_t<decltype(own)>, Kind...>{own, *unpacked++...}, inputs, sums,
+            ahead);
+      else
+        Product::template accumulate<Rows>(own, inputs, sums, ahead);
       inputs += Product::kTileRows;
     }
   }
@@ -57,8 +65,7 @@ FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task,
   }
 }
 
-// From this many tiles on, levels of fewer than eight bits are unpacked once for them all.
-constexpr int kUnpackingTiles = 3;
+// Levels of fewer than eight bits are unpacked once for all tiles, this many groups at a time.
 constexpr int kUnpackedGroups = 16;
 
 template <class Block>
@@ -69,7 +76,7 @@ void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTa
   constexpr int kTile = Product::kTileRows, kGroups = Block::kGroups;
   constexpr int kGroupBytes = sizeof(Block) / kGroups, kParts = Block::kInputs / kGroup;
   const int tiles = (task.rows + kTile - 1) / kTile;
-  const bool unpacks = Unpacks<Block> && tiles >= kUnpackingTiles;
+  const bool unpacks = Unpacks<Block> && tiles > 1;
   // All tiles pass over one stretch of a panel while it is in the first-level cache.
   const int stretches = unpacks ? (matrix.groups + kUnpackedGroups - 1) / kUnpackedGroups
                                 : larger(1, (matrix.groups * kGroupBytes + 4096) / 8192);
@@ -83,24 +90,25 @@ void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTa
       const int count = smaller(stretch, matrix.groups - group);
       const uintptr_t next =
           reinterpret_cast<uintptr_t>(blocks) + larger(stretch * kGroupBytes, 4096);
-      const auto multiply_tiles = [&](const auto* weights) {
-        for (int tile = 0; tile < tiles; ++tile) {
-          const int row = tile * kTile;
-          const auto* inputs = inputs_of<Product>(matrix, rows, row) + group * kTile;
-          with_rows<kTile>(task.rows - row, [&](auto height) {
-            multiply_tile<Product, height.value>(
-                weights, count, inputs, sums + row,
-                ReadAhead::share(next, count * kParts, ahead_bytes, tile, tiles));
+      const auto ahead = [&](int tile) {
+        return ReadAhead::share(next, count * kParts, ahead_bytes, tile, tiles);
+      };
+      const auto inputs = [&](int tile) {
+        return inputs_of<Product>(matrix, rows, tile * kTile) + group * kTile;
+      };
+      const auto multiply_tiles = [&](const auto* weights, int first) {
+        for (int tile = first; tile < tiles; ++tile)
+          with_rows<kTile>(task.rows - tile * kTile, [&](auto height) {
+            multiply_tile<Product, height.value>(weights, count, inputs(tile), sums + tile * kTile,
+                                                 ahead(tile));
           });
-        }
       };
       if (!unpacks) {
-        multiply_tiles(blocks);
+        multiply_tiles(blocks, 0);
       } else if constexpr (Unpacks<Block>) {
         UnpackedBlock<typename Block::Kind> unpacked[kUnpackedGroups];
-        for (int i = 0; i < count; ++i)
-          unpacked[i].unpack(group_of(blocks[i / kGroups], i % kGroups));
-        multiply_tiles(unpacked);
+        multiply_tile<Product, kTile>(blocks, count, inputs(0), sums, ahead(0), unpacked);
+        multiply_tiles(unpacked, 1);
       }
     }
     for (int row = 0; row < task.rows; ++row)

@@ -16,21 +16,21 @@ struct Rounding {
 };
 
 template <>
-struct Rounding<Iq4Grid> {
-  static constexpr float kLow = 127, kHigh = 113;
+struct Rounding<UnevenGrid> {
+  static constexpr float kLow = 32, kHigh = 28;
 
   // A polynomial that passes each half code about midway between two levels.
-  static constexpr float kTerms[] = {2.4056f, 0.0167f, -5.3659f, -0.0951f, 10.8480f, 7.8891f};
+  static constexpr float kTerms[] = {2.6095f, 0.4310f, -5.6449f, -0.5173f, 10.9660f, 8.0021f};
 
   static FORERUN_INLINE Words code(Floats x) {
-    x = clamp(x, -kLow, kHigh) * (1.0f / 128);
+    x = clamp(x, -kLow, kHigh) * (1 / kLow);
     Floats sum{};
     FORERUN_UNROLL
     for (float term : kTerms) sum = multiply_add(sum, x, splat(term));
     return to_integers(sum);
   }
   static FORERUN_INLINE Floats level(Floats x) {
-    return to_floats(Iq4Grid::levels(code(x)) & 0xffu) - float{Iq4Grid::kZero};
+    return to_floats(UnevenGrid::levels(code(x)) & 0xffu) - float{UnevenGrid::kZero};
   }
 };
 

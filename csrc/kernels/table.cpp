@@ -63,6 +63,10 @@ constexpr int kLongBlock = 4 * kGroup;
 #include "attention.h"
 #include "recurrent.h"
 
+template <class Block>
+concept OnlyStored = std::is_same_v<typename Block::Grid, Mxfp4Grid> ||
+                     std::is_same_v<typename Block::Grid, Iq4Grid>;
+
 template <class Block, class Product>
 constexpr MatrixKernels matrix_kernels() {
   MatrixKernels kernels{};
@@ -70,8 +74,7 @@ constexpr MatrixKernels matrix_kernels() {
   kernels.input_group_bytes = sizeof(typename Product::Input);
   kernels.tile_rows = Product::kTileRows;
   kernels.panel_bytes = panel_bytes<Block>;
-  if constexpr (!std::is_same_v<Block, PlainBlock<Mxfp4Grid>>)
-    kernels.pack_strip = pack_strip<Block, Product::kMixed>;
+  if constexpr (!OnlyStored<Block>) kernels.pack_strip = pack_strip<Block, Product::kMixed>;
   kernels.read_column = read_column<Block, Product::kMixed>;
   kernels.copy_column = copy_column<Block>;
   kernels.prepare_row = prepare_row<Product>;
@@ -122,6 +125,8 @@ const Kernels FORERUN_TABLE = {
         layout<SuperBlock<EvenGrid<4, 0>, true, 16>>(),  // q2_k
         layout<SuperBlock<EvenGrid<5, 0>, true>>(),      // q5_k
         layout<SuperBlock<EvenGrid<6>, false, 16>>(),    // q6_k
+        layout<SuperBlock<UnevenGrid>>(),                // fit4
+        layout<SuperBlock<EvenGrid<6>>>(),               // fit6
     },
     kInt8<kLongBlock>,
     {kCache<float>, kCache<uint16_t>},

@@ -19,7 +19,7 @@ from forerun.batch import Batch, SlotTable
 # `LevelledBackend`. levels.py describes all from int4 on.
 Format = Literal[
     "f32", "f16", "bf16", "int8", "int4", "q8_0", "q4_k", "mxfp4",
-    "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q5_k", "q6_k",
+    "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "q2_k", "q5_k", "q6_k", "fit4", "fit6",
 ]  # fmt: skip
 Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
@@ -417,7 +417,7 @@ class LevelledBackend(Backend, Protocol):
 
     @property
     def weighs_inputs(self) -> bool:
-        """It has a `WeighingMatrix`, which takes floats in iq4_xs, q5_0 and q6_k."""
+        """It has a `WeighingMatrix`, which takes floats in fit4, q5_0 and fit6."""
 
 
 class PersistentBackend(Backend, Protocol):

@@ -31,7 +31,8 @@ class Layout(NamedTuple):
         return (len(self.grid) - 1).bit_length() + (1 + self.offsets) * factor
 
 
-# Named after the GGUF types that they hold exactly. int4 is Q4_0.
+# Named after the GGUF types that they hold exactly; int4 is Q4_0. The last two are for weights that
+# Forerun fits itself, and multiply faster than iq4_xs and q6_k.
 LAYOUTS = {
     "int4": Layout(range(-8, 8)),
     "q5_0": Layout(range(-16, 16)),
@@ -45,6 +46,8 @@ LAYOUTS = {
     "q4_k": Layout(range(16), offsets=True, units=True),
     "q5_k": Layout(range(32), offsets=True, units=True),
     "q6_k": Layout(range(-32, 32), span=16, units=True),
+    "fit4": Layout((-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 9, 13, 17, 22, 28), units=True),
+    "fit6": Layout(range(-32, 32), units=True),
 }
 
 

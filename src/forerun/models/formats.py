@@ -12,9 +12,9 @@ from forerun.models.tensors import FLOAT_TYPES
 Quantization = Literal["int8", "int4"] | None
 
 # What int4 is made of, on a backend that weighs inputs.
-_FOUR_BITS: Format = "iq4_xs"
+_FOUR_BITS: Format = "fit4"
 _FIVE_BITS: Format = "q5_0"
-_SIX_BITS: Format = "q6_k"
+_SIX_BITS: Format = "fit6"
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
 

@@ -70,12 +70,11 @@ class Stack:
 
     def equals(self, other: "Stack", start: int, stop: int) -> bool:
         """Even a start from the weight cache asks, so equal bits spare it the floats."""
-        both = self, other
         if self.dtype == other.dtype and self.dtype in FLOAT_TYPES:
-            own, others = (it._joined(start, stop, lambda it: it.read) for it in both)
+            own, others = (it._joined(start, stop, lambda it: it.read) for it in (self, other))
             if np.array_equal(own.view(np.uint16), others.view(np.uint16)):
                 return True
-        return np.array_equal(*(it.floats(start, stop) for it in both))
+        return np.array_equal(self.floats(start, stop), other.floats(start, stop))
 
     def fill(
         self, matrix: Matrix, format: Format, keeps_levels: bool, part: int, start: int, stop: int

@@ -71,6 +71,8 @@ class Format(enum.Enum):
     q2_k = 13
     q5_k = 14
     q6_k = 15
+    fit4 = 16
+    fit6 = 17
 
 class Matrix:
     bytes: int
