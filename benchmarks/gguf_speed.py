@@ -1,4 +1,4 @@
-"""GGUF files beside Forerun's own formats, and Q4_K_M beside llama.cpp."""
+"""GGUF files beside Forerun's own formats, and Q4_K_M and IQ4_XS beside llama.cpp."""
 
 import random
 import sys
@@ -91,9 +91,9 @@ def main() -> None:
             cells.append(spread(ratios(*rates.values())))
         print(f"| {FORMATS[quantization]} over {quantization}, {own.isa} | {' | '.join(cells)} |")
 
-    peer = Peer(args.peer, args.size, "Q4_K_M", args.threads)
-    probe = Probe(str(peer.weights), None, args.threads)
-    race_file(probe, peer, args.rounds)
+    for format in "Q4_K_M", "IQ4_XS":
+        peer = Peer(args.peer, args.size, format, args.threads)
+        race_file(Probe(str(peer.weights), None, args.threads), peer, args.rounds)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}  # ours, and the peer's match for it
+FORMATS = {"int8": "Q8_0", "int4": "Q4_K_M"}  # ours, and the peer's match for it
 
 
 def comparison_parser(description: str | None) -> argparse.ArgumentParser:
@@ -19,7 +19,7 @@ def comparison_parser(description: str | None) -> argparse.ArgumentParser:
         "--peer",
         type=Path,
         required=True,
-        help="a folder with bin/llama-{bench,perplexity,server} and SIZE-{Q8_0,Q4_0}.gguf",
+        help="a folder with bin/llama-{bench,perplexity,server} and SIZE-{Q8_0,Q4_K_M}.gguf",
     )
     parser.add_argument("--size", default="1.7B", choices=["135M", "360M", "1.7B"])
     parser.add_argument("--threads", type=int, required=True, help="for both engines")

@@ -18,7 +18,7 @@ from forerun.models.loader import open_checkpoint
 from forerun.models.rope import read_rope
 from forerun.text import Tokenizer
 from harness import SMOLLM, engine_of, essence, plain_llm, prompt
-from tiny_gguf import ARCHITECTURES, convert
+from tiny_gguf import ARCHITECTURES, convert, write_mixed
 from tiny_heads import write_with_mtp
 from tiny_models import write_tiny
 
@@ -159,7 +159,15 @@ def test_parts_alignment_and_a_name_with_no_suffix(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(
-    ("kind", "max_bits"), [(Type.Q8_0, 8.5), (Type.Q4_0, 4.5), (Type.Q4_K, 5.0)]
+    ("kind", "max_bits"),
+    [
+        (Type.Q8_0, 8.5),
+        (Type.Q4_0, 4.5),
+        (Type.Q4_K, 4.625),
+        (Type.Q6_K, 6.6),
+        (Type.IQ4_XS, 4.32),
+        (Type.Q3_K, 5.125),
+    ],
 )
 def test_block_types_stay_small_and_close(tmp_path, caplog, monkeypatch, family, kind, max_bits):
     experts = {"moe_intermediate_size": 256, "num_experts_per_tok": 8} if "moe" in family else {}
@@ -183,6 +191,13 @@ def test_types_that_a_backend_lacks_become_int8_with_one_notice(tmp_path, caplog
     path, twin = model.write(tmp_path / "m.gguf"), model.dequantized().write(tmp_path / "f.gguf")
     assert np.abs(logprobs(path) - logprobs(twin)).mean() < 0.06
     assert caplog.messages == [f"{path}: its Q5_1 and Q6_K tensors load as int8"]
+
+
+def test_a_tensor_in_each_layout(tmp_path, caplog, monkeypatch):
+    kept = logprobs(path := write_mixed(tmp_path))
+    assert not caplog.messages
+    monkeypatch.delattr(CpuBackend, "layouts")
+    assert 0 < np.abs(kept - logprobs(path)).mean() < 0.06
 
 
 def test_a_float_gguf_is_quantized_as_its_source_is(tiny, tmp_path):

@@ -249,5 +249,7 @@ def test_a_matrix_measures_its_inputs_and_fits_the_largest_best(backend, format)
     assert np.allclose(squares, [(x**2).sum(0)], rtol=1e-5)
     matrix.set_importance(squares)
     assert matrix.fill(0, 0, weights)
-    errors = [np.linalg.norm(x @ (as_stored(backend, it, 64) - weights).T) for it in (plain, matrix)]
+    errors = [
+        np.linalg.norm(x @ (as_stored(backend, it, 64) - weights).T) for it in (plain, matrix)
+    ]
     assert errors[1] < 0.5 * errors[0]

@@ -433,3 +433,17 @@ def _llama3_divisors(config, head_dim):
     turns = config["original_max_position_embeddings"] / wavelengths
     kept = np.interp(turns, [config["low_freq_factor"], config["high_freq_factor"]], [0, 1])
     return (1 / (kept + (1 - kept) / config["factor"])).astype(np.float32)
+
+
+def write_mixed(folder):
+    """A model with a tensor in each layout."""
+    from tiny_models import write_tiny  # which needs torch, as the kernels' tests must not
+
+    shape = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
+    model = convert(write_tiny("llama", folder, **shape))
+    kinds = {"token_embd": "Q3_K", "^output": "Q6_K", "0.attn_q": "Q5_K", "0.attn_k": "Q4_1"}
+    kinds |= {"0.attn_v": "Q5_0", "1.attn_[qk]": "Q5_1", "1.attn_v": "IQ4_NL", "0.ffn": "IQ4_XS"}
+    kinds |= {"1.ffn_gate": "IQ3_S", "1.ffn_down": "Q2_K", "": "Q4_K"}
+    for only, kind in kinds.items():
+        model.quantize(Type[kind], only)
+    return model.write(folder / "mixed.gguf")

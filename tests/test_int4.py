@@ -1,0 +1,76 @@
+"""Four bits fitted to the model's own text."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+from forerun import LLM, SamplingParams
+from forerun.backends.cpu.backend import CpuBackend
+from forerun.models import weights
+from harness import SMOLLM, engine_of, plain_llm
+from tiny_models import write_tiny
+
+TEXT = (
+    "The river rises in the hills north of the town and runs for ninety miles to the sea. Mills "
+    "stood along it until the railway came, and two of them still turn. In a dry summer children "
+    "can wade across at the ford, but in March the water has more than once reached the church. "
+    "def mean(values):\n    return sum(values) / len(values)\n"
+)
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 100,
+    "short_factor": [1.0] * 16,
+    "long_factor": [3.0] * 16,
+}
+
+
+def digest(monkeypatch, folder, **options):
+    found, load = hashlib.sha256(), weights.Weights.load
+
+    def hashed(self, on_progress=None):
+        load(self, on_progress)
+        for matrix in self.matrices:
+            found.update(matrix.packed)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(weights.Weights, "load", hashed)
+        options |= {"speculative_config": {"method": "naive"}, "weight_cache": False}
+        LLM(folder, quantization="int4", **options)
+    return found.hexdigest()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next", "gemma4_text"])
+def test_no_option_changes_the_weights(tmp_path, monkeypatch, family):
+    rope = {"rope_parameters": LONGROPE, "head_dim": 32} if family == "llama" else {}
+    folder = write_tiny(family, tmp_path, **rope)
+    cramped = {"max_model_len": 20, "max_num_seqs": 1, "max_num_batched_tokens": 3}
+    cramped |= {"kv_cache_dtype": "float32", "kv_cache_tokens": 32, "threads": 3}
+    fitted = digest(monkeypatch, folder, threads=1)
+    assert digest(monkeypatch, folder, **cramped) == fitted
+    monkeypatch.setattr(weights, "_importance", lambda _: None)
+    assert digest(monkeypatch, folder) != fitted
+
+
+def test_it_diverges_far_less_than_plain_rounding_at_no_greater_size(monkeypatch):
+    def scored(quantization):
+        llm = plain_llm(SMOLLM, quantization=quantization, weight_cache=False)
+        [result] = llm.generate(TEXT, SamplingParams(max_tokens=0, prompt_logprobs=0))
+        rows = zip(result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True)
+        return np.array([row[id].logprob for row, id in rows]), engine_of(llm).runner.weight_bytes
+
+    (true, _), (fitted, size) = scored(None), scored("int4")
+    monkeypatch.setattr(CpuBackend, "weighs_inputs", False)
+    plain, plain_size = scored("int4")
+    assert np.mean((fitted - true) ** 2) < 0.6 * np.mean((plain - true) ** 2)
+    assert size < plain_size
+
+
+def test_progress_rises_to_the_whole(tmp_path, monkeypatch):
+    seen, load = [], weights.Weights.load
+    monkeypatch.setattr(
+        weights.Weights, "load", lambda self, _: load(self, lambda *it: seen.append(it))
+    )
+    plain_llm(write_tiny("qwen3_moe", tmp_path), quantization="int4", weight_cache=False)
+    assert seen == sorted(seen) and seen[-1][0] == seen[-1][1]
