@@ -8,8 +8,9 @@ import pytest
 from forerun import LLM, SamplingParams
 from forerun.backends.cpu.backend import CpuBackend
 from forerun.models import weights
+from forerun.models.loader import build_model, open_checkpoint
 from harness import SMOLLM, engine_of, plain_llm
-from tiny_models import write_tiny
+from tiny_models import write_tiny, write_tiny_llama
 
 TEXT = (
     "The river rises in the hills north of the town and runs for ninety miles to the sea. Mills "
@@ -65,6 +66,18 @@ def test_it_diverges_far_less_than_plain_rounding_at_no_greater_size(monkeypatch
     plain, plain_size = scored("int4")
     assert np.mean((fitted - true) ** 2) < 0.6 * np.mean((plain - true) ** 2)
     assert size < plain_size
+
+
+@pytest.mark.parametrize("kv_heads, keys", [(1, "fit6"), (2, "fit6"), (4, "fit4")])
+def test_values_and_narrow_keys_get_six_bits(tmp_path, kv_heads, keys):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": kv_heads}
+    checkpoint = open_checkpoint(
+        str(write_tiny_llama(tmp_path, hidden_size=128, head_dim=32, **heads))
+    )
+    build_model(checkpoint).declare(own := weights.Weights(checkpoint, CpuBackend(1), "int4"))
+    formats = {name: format for format, *_, parts in own.recipe for name in parts[0]}
+    found = [formats[f"model.layers.0.self_attn.{it}_proj.weight"] for it in "qkv"]
+    assert found == ["fit4", keys, "fit6"]
 
 
 def test_progress_rises_to_the_whole(tmp_path, monkeypatch):

@@ -105,12 +105,13 @@ class Weights:
         """For several layers that take the same input."""
         quantization = None if exact else self._quantization
 
-        def kind(layer: tuple[str, int]) -> object:
+        def kind(layer: tuple[str, int]) -> tuple[object, Format]:
             stack = self._stack(dict([layer]), inputs)
             return stack.kind, self._formats.choose([stack], 1, quantization)
 
-        parts = [dict(run) for _, run in itertools.groupby(outputs.items(), kind)]
-        return Linear(tuple(self._matrix([run], inputs, quantization, bias) for run in parts))
+        # Each layer's own format, since a stack of them has another shape.
+        runs = [(dict(run), it) for (_, it), run in itertools.groupby(outputs.items(), kind)]
+        return Linear(tuple(self._matrix([run], inputs, None, bias, format=it) for run, it in runs))
 
     def exact(self, layer: str, outputs: int, inputs: int) -> Matrix:
         """Never quantized further."""
