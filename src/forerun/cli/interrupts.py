@@ -3,9 +3,10 @@
 Imports are the reason: they can swallow KeyboardInterrupt, or turn it into another error.
 """
 
+import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 
@@ -22,6 +23,16 @@ def make_fatal() -> None:
 
 def make_catchable() -> None:
     _handle(signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def catchable() -> Iterator[None]:
+    before = signal.getsignal(signal.SIGINT)
+    make_catchable()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _handle(handler: Callable[..., Any]) -> None:

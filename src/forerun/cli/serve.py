@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from forerun.cli import advice, jsontext, loading, memory, terminal
+from forerun.cli import advice, interrupts, jsontext, loading, memory, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import brief
 from forerun.config.defaults import Defaults
@@ -101,7 +101,12 @@ def _one_engine(
     from forerun.engine.loading import load_engine
     from forerun.server.service import Service
 
-    with explaining_name(config.model), terminal.progress("Loading") as advance:
+    # A first load has a progress bar to clear, and a half-written file as large as the model.
+    with (
+        interrupts.catchable(),
+        explaining_name(config.model),
+        terminal.progress("Loading") as advance,
+    ):
         engine, processor = load_engine(config, advance, template)
     advice.note_unquantized(engine.runner, config)
     with contextlib.closing(Service(engine, max_queued)) as service:
