@@ -4,12 +4,14 @@ import hashlib
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 
 from forerun import LLM, SamplingParams
 from forerun.backends.cpu.backend import CpuBackend
 from forerun.models import weights
 from forerun.models.loader import build_model, open_checkpoint
 from harness import SMOLLM, engine_of, plain_llm
+from tiny_gguf import convert
 from tiny_models import write_tiny, write_tiny_llama
 
 TEXT = (
@@ -78,6 +80,17 @@ def test_values_and_narrow_keys_get_six_bits(tmp_path, kv_heads, keys):
     formats = {name: format for format, *_, parts in own.recipe for name in parts[0]}
     found = [formats[f"model.layers.0.self_attn.{it}_proj.weight"] for it in "qkv"]
     assert found == ["fit4", keys, "fit6"]
+
+
+@pytest.mark.parametrize("weighs, expected", [(True, "fit4"), (False, "int4")])
+def test_parts_of_different_types_still_take_four_bits(tmp_path, monkeypatch, weighs, expected):
+    monkeypatch.setattr(CpuBackend, "weighs_inputs", weighs)
+    model = convert(write_tiny_llama(tmp_path)).quantize(Type.Q4_1, "ffn_gate")
+    path = model.quantize(Type.Q8_0).write(tmp_path / "mixed.gguf")
+    checkpoint = open_checkpoint(str(path))
+    build_model(checkpoint).declare(own := weights.Weights(checkpoint, CpuBackend(1), "int4"))
+    own.load()
+    assert {format for format, _, is_gated, _ in own.recipe if is_gated} == {expected}
 
 
 def test_progress_rises_to_the_whole(tmp_path, monkeypatch):

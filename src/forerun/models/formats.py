@@ -37,8 +37,11 @@ class Formats:
             return "mxfp4"
         formats = {self._alone(stack, quantization) for stack in stacks}
         orders = [stack.kind[2] for stack in stacks]  # an expert's parts share their inputs
-        if len(formats) == 1 and orders[::each] == orders[each - 1 :: each]:
+        are_aligned = orders[::each] == orders[each - 1 :: each]
+        if len(formats) == 1 and are_aligned:
             return formats.pop()
+        if quantization == "int4" and are_aligned:  # in int8 the small parts would double
+            return self._by_need(stacks[0]) if self._weighs else "int4"
         # One expert in floats must not make all the others as large.
         are_floats = [format in FLOAT_TYPES for format in formats]
         return "f32" if (any if len(stacks) == each else all)(are_floats) else "int8"
