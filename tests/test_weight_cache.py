@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import gc
+import importlib
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from forerun import LLM, OptionError, SamplingParams
 from forerun.cli import advice
 from forerun.config.weight_cache import WeightCache
+from forerun.models import loader
 from forerun.models.cache_layout import CacheLayout
 from forerun.models.packed import entry, loading, store
 from forerun.models.weights import Weights
@@ -132,12 +134,52 @@ def test_what_is_a_miss(tmp_path, packs, monkeypatch):
     assert len(packs) == 1
     run(model, quantization="int8")
     run(model, hf_overrides={"rms_norm_eps": 0.1})
-    monkeypatch.setattr(loading, "digest_of_code", lambda _: "another release")
+    monkeypatch.setattr(loading, "digest_of_code", lambda *_: "another release")
     before = run(model)
     assert len(packs) == 4
     other = write_tiny_llama(tmp_path / "other", seed=1)
     overwrite(model / "model.safetensors", 0, (other / "model.safetensors").read_bytes())
     assert run(model) == run(other, weight_cache=False) != before
+
+
+FAMILY = """
+from forerun.models import Attention, Decoder, Mlp
+
+def family(settings):
+    return Decoder(settings, Attention(interleaved_rope={}), lambda _: Mlp(160))
+"""
+
+
+def test_an_edited_family_from_outside_is_fitted_again(tiny, tmp_path, packs, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for is_interleaved in False, True:
+        (tmp_path / "edited_family.py").write_text(FAMILY.format(is_interleaved))
+        family = importlib.import_module("edited_family").family
+        monkeypatch.setitem(loader._families, "LlamaForCausalLM", family)
+        assert_second_start_packs_nothing(tiny, packs, quantization="int4")
+        del sys.modules["edited_family"]
+
+
+def test_another_split_of_a_fused_tensor_is_a_miss(tmp_path, packs, monkeypatch):
+    before, split = run(model := write_tiny("phi3", tmp_path / "model")), Weights.split
+
+    def backwards(self, layer, parts, inputs):
+        split(self, layer, dict(reversed(parts.items())), inputs)
+
+    monkeypatch.setattr(Weights, "split", backwards)
+    assert run(model) == run(model, weight_cache=False) != before
+
+
+def test_ctrl_c_while_a_server_saves_leaves_no_file(tiny, folder):
+    program = (
+        "import signal; from forerun import cli; from forerun.models.packed import entry, loading\n"
+        "loading._MIN_BYTES = 0\n"
+        "entry._write_all = lambda *_: signal.raise_signal(signal.SIGINT)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); cli.main()"
+    )
+    command = [sys.executable, "-c", program, "serve", str(tiny), "--port", "0"]
+    assert subprocess.run(command, timeout=100).returncode == 130
+    assert os.listdir(folder) == ["forerun.lock"]
 
 
 def test_a_model_that_changes_as_it_loads_is_not_kept(tmp_path, folder, monkeypatch, caplog):

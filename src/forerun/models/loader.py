@@ -205,6 +205,7 @@ def build_model(settings: Settings) -> Model:
     family = _families.get(architecture) or _installed(settings, architecture)
     refuse_quantized(settings, getattr(family, "quantization_method", None))
     model = family(settings)
+    model.built_by = family
     if isinstance(settings, Checkpoint):
         settings.spellings = model.spellings
     return model

@@ -74,6 +74,7 @@ class Model(ABC):
     spellings: Sequence[tuple[str, str]] = ()  # its own for parts of Llama's tensor names
     quantization_method: str | None = None  # of a quantization_config that it reads
     has_v_proj = True
+    built_by: object = None  # its family's function, whose code is part of a cache's key
     attention: AttentionShape  # that its draft heads have, which `build_layers` sets
     mtp: Mtp | None = None
     mtp_is_implied = False  # a checkpoint may hold the head without declaring it

@@ -87,7 +87,7 @@ class Runner(PassRunner):
         made_from += [(head.checkpoint, _head_quantization(config))] if head else []
         self.origins = [Origin(it.config, it.weight_files(), format) for it, format in made_from]
         for part, (_, format) in zip(parts, made_from, strict=True):
-            load_weights(part, format, backend, cache, on_load)
+            load_weights(part, format, model, backend, cache, on_load)
 
         super().__init__(backend, kv := KVCacheManager(backend, layout, *pools))
         self.head, self.head_bytes = None, 0  # the weights of its pass, without the output layer

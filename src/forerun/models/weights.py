@@ -62,6 +62,7 @@ class Weights:
         self.expert_bytes = 0  # of one expert in every layer
         self.matrices: list[Matrix] = []
         self.recipe: list[Any] = []  # of each matrix: its format and shape, and its parts' tensors
+        self.splits: list[Any] = []  # how fused tensors were taken apart
         # Runs the loaded model on typical text, and reports the share that is done.
         self.rehearse: Callable[[Callable[[float], None]], None] | None = None
         self._backend = backend
@@ -89,6 +90,7 @@ class Weights:
     ) -> None:
         """Makes layers of a fused one's rows. Each of its `groups` has runs of the sizes given, in
         order. A part takes its first run from every group, and then its next."""
+        self.splits.append([layer, list(parts.items()), groups])
         total = groups * sum(map(sum, parts.values()))
         stored = {"weight": self.checkpoint.tensor(f"{layer}.weight", (total, inputs))}
         if bias:

@@ -10,9 +10,10 @@ from forerun.backends.cpu import _native
 _CODE = ("backends/**/*.py", "models/**/*.py", "batch.py", "pages.py", "recurrent.py", "sliding.py")
 
 
-def digest_of_code(*kinds: type) -> str:
-    """Ours, and the modules that define a family or a backend from outside."""
-    modules = [_native, *(inspect.getmodule(base) for kind in kinds for base in kind.__mro__)]
+def digest_of_code(*makers: object) -> str:
+    """Ours, and the modules of these classes and functions, which may come from outside."""
+    bases = (base for maker in makers for base in getattr(maker, "__mro__", [maker]))
+    modules = [_native, *map(inspect.getmodule, bases)]
     paths = [Path(name) for module in modules if (name := getattr(module, "__file__", None))]
     return _OUR_DIGEST + _digest(path for path in dict.fromkeys(paths) if path not in _OURS)
 

@@ -14,6 +14,7 @@ from forerun.backends.contract import Backend, MappableMatrix
 from forerun.config.weight_cache import WeightCache
 from forerun.models.disk.code import digest_of_code
 from forerun.models.disk.private import reason_of
+from forerun.models.model import Model
 from forerun.models.packed.entry import Entry
 from forerun.models.packed.store import Store
 from forerun.models.source import FileVersion
@@ -27,6 +28,7 @@ _log = logging.getLogger("forerun")
 def load_weights(
     weights: Weights,
     quantization: Quantization,
+    model: Model,
     backend: Backend,
     cache: WeightCache,
     on_load: Progress | None,
@@ -39,7 +41,7 @@ def load_weights(
     label = {"model": checkpoint.name, "format": quantization or "as stored", "isa": backend.isa}
     try:
         files = checkpoint.weight_files()
-        key = _key(weights, files, quantization, backend)
+        key = _key(weights, files, quantization, model, backend)
         entry = Entry(key, cast(list[MappableMatrix], weights.matrices))
         store.prepare()
     except OSError as error:
@@ -61,14 +63,20 @@ def load_weights(
 
 
 def _key(
-    weights: Weights, files: list[FileVersion], quantization: Quantization, backend: Backend
+    weights: Weights,
+    files: list[FileVersion],
+    quantization: Quantization,
+    model: Model,
+    backend: Backend,
 ) -> str:
+    # A family chooses the rows of its matrices, and its pass is what int4 is fitted to.
+    code = digest_of_code(type(backend), type(model), model.built_by)
     facts = {
         "files": [it._replace(path=it.path.resolve()) for it in files],
         "config": weights.checkpoint.config,
-        "matrices": [quantization, weights.recipe],
+        "matrices": [quantization, weights.recipe, weights.splits, model.spellings],
         "device": [type(backend).__name__, backend.isa, platform.machine()],
-        "code": [digest_of_code(type(backend)), np.__version__, _dequantizers()],
+        "code": [code, np.__version__, _dequantizers()],
     }
     return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
 
