@@ -14,6 +14,7 @@ from forerun.models.loader import build_model, open_checkpoint
 from forerun.text import Tokenizer
 from harness import plain_llm
 from tiny_gguf import convert
+from tiny_models import write_tiny
 
 NORM = "output_norm.weight"
 EMBEDDING = b"token_embd.weight"
@@ -198,3 +199,8 @@ def test_paths_that_are_no_gguf(model, path):
     assert_refused(path.with_suffix(".bin"), "is a file, and not a GGUF")
     assert_refused(path.parent, f"as in {path.parent}:m.gguf")
     plain_llm(f"{path.parent}:m.gguf")
+
+
+def test_quantized_biases_of_experts_are_refused(tmp_path, path):
+    model = convert(write_tiny("gpt_oss", tmp_path)).quantize(Type.Q8_0, "down_exps.bias")
+    assert_refused(model.write(path), "only matrices may be quantized")

@@ -124,6 +124,11 @@ class GgufCheckpoint(Checkpoint):
             raise ModelError(f"{self.name}: {tensor.file} has gone")
         if tensor.type in FLOAT_TYPES:
             return FloatTensor(tensor.shape, tensor.type.name.lower(), path, tensor.offset)
+        if len(tensor.shape) != 2:
+            raise ModelError(
+                f"{self.name}: a bias, a norm or a convolution is in {tensor.type.name}; "
+                "only matrices may be quantized"
+            )
         row_bytes = tensor._replace(shape=tensor.shape[-1:]).bytes
         return BlockTensor(tensor.shape, tensor.type.name.lower(), path, tensor.offset, row_bytes)
 
