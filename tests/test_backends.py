@@ -155,7 +155,7 @@ def _unfinished(_):
         (CpuLogits, "numpy", _by_batch_size, "linear, int8", "bits in two batches differ"),
         (CpuLogits, "_draw", _by_row, "draws", "the drawn tokens"),
         (CpuLogits, "_draw", _by_row, "exactness, Llama", "replies alone and with trees differ"),
-        (CpuBackend, "states", _unfinished, "states", "NotImplementedError: no"),
+        (CpuBackend, "states", _unfinished, "states, join", "NotImplementedError: no"),
     ],
 )
 def test_check_backend_finds_a_fault(owner, method, fault, only, reason, forerun, monkeypatch):

@@ -18,7 +18,7 @@ from forerun.models.loader import open_checkpoint
 from forerun.models.rope import read_rope
 from forerun.text import Tokenizer
 from harness import SMOLLM, engine_of, essence, plain_llm, prompt
-from tiny_gguf import ARCHITECTURES, convert, write_mixed
+from tiny_gguf import ARCHITECTURES, convert, mixed
 from tiny_heads import write_with_mtp
 from tiny_models import write_tiny
 
@@ -193,11 +193,16 @@ def test_types_that_a_backend_lacks_become_int8_with_one_notice(tmp_path, caplog
     assert caplog.messages == [f"{path}: its Q5_1 and Q6_K tensors load as int8"]
 
 
-def test_a_tensor_in_each_layout(tmp_path, caplog, monkeypatch):
-    kept = logprobs(path := write_mixed(tmp_path))
+def test_a_tensor_in_each_layout_is_as_close_as_in_int8(tmp_path, caplog, monkeypatch):
+    model = mixed(tmp_path)
+    path, true = (
+        model.write(tmp_path / "m.gguf"),
+        logprobs(model.dequantized().write(tmp_path / "f.gguf")),
+    )
+    kept = logprobs(path)
     assert not caplog.messages
     monkeypatch.delattr(CpuBackend, "layouts")
-    assert 0 < np.abs(kept - logprobs(path)).mean() < 0.06
+    assert np.abs(kept - true).mean() < 1.2 * np.abs(logprobs(path) - true).mean()
 
 
 def test_a_float_gguf_is_quantized_as_its_source_is(tiny, tmp_path):

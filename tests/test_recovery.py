@@ -27,6 +27,11 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(recovery, "_PROBE_SECONDS", 0)
 
 
+def run(llm, prompts, failures):
+    requests = [request for request, *_ in llm._prepare(prompts, PARAMS)]
+    return llm._driver.run(requests, failures.__setitem__)
+
+
 def test_a_step_that_is_too_large_is_done_in_parts(tiny, expected, caplog):
     llm = LLM(tiny)
     faults.fail_passes(engine_of(llm).runner, faults.out_of_memory_above(2))
@@ -45,7 +50,7 @@ def test_a_request_that_breaks_every_pass_ends_alone(tiny, expected, error, kind
         engine_of(llm).runner, lambda slots: any(7 in it.tokens for it in slots) and error
     )
     prompts = [*PROMPTS, {"prompt_token_ids": [5] * 20 + [7, 5]}]
-    deltas = llm._driver.run(llm._prepare(prompts, PARAMS), failures.__setitem__)
+    deltas = run(llm, prompts, failures)
     texts = {it.prompt_index: it.result.outputs[0].text for it in deltas if it.result}
     assert texts == {at: outputs[0].text for at, (_, outputs, _) in enumerate(expected)}
     assert {at: type(it) for at, it in failures.items()} == {3: kind}
@@ -68,7 +73,7 @@ def test_a_commit_that_raises_ends_its_request_alone(tiny, expected, monkeypatch
 def test_a_device_that_comes_back_costs_at_most_one_request(tiny):
     llm, outage, failures = LLM(tiny), iter([RuntimeError("busy")] * 40), {}
     faults.fail_passes(engine_of(llm).runner, lambda _: next(outage, None))
-    deltas = llm._driver.run(llm._prepare(PROMPTS, PARAMS), failures.__setitem__)
+    deltas = run(llm, PROMPTS, failures)
     assert (sum(bool(it.result) for it in deltas), len(failures)) == (2, 1)
     assert_idle(llm)
 

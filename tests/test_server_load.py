@@ -10,6 +10,7 @@ import llguidance
 import openai
 import pytest
 
+from forerun.cli.serve import _read_vocabulary
 from forerun.engine.engine import Engine
 from forerun.engine.sequence import Sequence
 from forerun.errors import ModelError
@@ -156,8 +157,9 @@ def test_slow_preparation_stalls_no_other_request(narrow, monkeypatch, owner, me
         assert stalled.result().choices[0].text == "yes"
 
 
-def test_the_vocabulary_is_indexed_before_any_stream_could_wait_for_it(tiny, monkeypatch):
+def test_no_grammar_indexes_the_vocabulary_after_the_servers_idle_work(tiny, monkeypatch):
     with serve(tiny) as served:
+        _read_vocabulary(served.processor)
         monkeypatch.delattr(llguidance, "LLTokenizer")
         assert served.complete(extra_body={"guided_choice": ["yes"]}).choices[0].text == "yes"
 

@@ -435,7 +435,7 @@ def _llama3_divisors(config, head_dim):
     return (1 / (kept + (1 - kept) / config["factor"])).astype(np.float32)
 
 
-def write_mixed(folder):
+def mixed(folder):
     """A model with a tensor in each layout."""
     from tiny_models import write_tiny  # which needs torch, as the kernels' tests must not
 
@@ -446,4 +446,4 @@ def write_mixed(folder):
     kinds |= {"1.ffn_gate": "IQ3_S", "1.ffn_down": "Q2_K", "": "Q4_K"}
     for only, kind in kinds.items():
         model.quantize(Type[kind], only)
-    return model.write(folder / "mixed.gguf")
+    return model

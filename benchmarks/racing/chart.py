@@ -19,7 +19,7 @@ def draw(races: Mapping[str, Sequence[Figure]], title: str, path: Path) -> None:
     for axes, (quantization, figures) in zip(panels, races.items(), strict=True):
         rows = [best_of_each(figures, row) for row in ROWS]
         for place, (engine, colour) in enumerate(zip(rows[0], _COLOURS, strict=False)):
-            places = [row + (place - 1.5) * 0.21 for row in range(len(rows))]
+            places = [row + (place - (len(rows[0]) - 1) / 2) * 0.21 for row in range(len(rows))]
             lengths = [best[engine] / max(best.values()) for best in rows]
             bars = axes.barh(places, lengths, 0.19, color=colour, label=engine)
             axes.bar_label(bars, [number(best[engine]) for best in rows], padding=3, fontsize=7.5)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiny_adapters import write_adapter
-from tiny_gguf import write_mixed
+from tiny_gguf import mixed
 from tiny_heads import write_every_head
 from tiny_models import FAMILIES, write_tiny
 from tiny_quantized import write_quantized
@@ -47,7 +47,7 @@ def write_zoo(folder):
     for name, format in QUANTIZED.items():
         stored, _ = write_quantized(models[name].folder, folder / format, format)
         models[f"{name} in {format}"] = models[name]._replace(folder=stored)
-    models["every GGUF type"] = Model(write_mixed(folder / "gguf"))
+    models["every GGUF type"] = Model(mixed(folder / "gguf").write(folder / "mixed.gguf"))
     base = models["qwen2"].folder  # which, as its own drafter, runs without the adapter
     models["qwen2"] = Model(base, lora=write_adapter(base, folder / "adapter", size=0.03))
     useless = write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1)

@@ -140,7 +140,11 @@ class _ImpliedFiles(ModelFiles):
         super().__init__(name, Path())
         self._vocabulary = Vocabulary(metadata, config["vocab_size"])
         self._documents = {
-            "config.json": config | {"eos_token_id": self._vocabulary.end_of_turn_ids()},
+            "config.json": config
+            | {
+                "bos_token_id": self._vocabulary.bos_id(),
+                "eos_token_id": self._vocabulary.end_of_turn_ids(),
+            },
             "generation_config.json": _sampling_defaults(metadata.under("general.sampling"))
             | {"suppress_tokens": metadata.integers("tokenizer.ggml.suppress_tokens")},
             "tokenizer_config.json": self._vocabulary.tokenizer_config(),

@@ -46,6 +46,9 @@ class Vocabulary:
             self._tokens[id]: id for id in np.flatnonzero(is_added).tolist() if self._is_real(id)
         }
 
+    def bos_id(self) -> int | None:
+        return self._id("bos")
+
     def end_of_turn_ids(self) -> list[int]:
         stated = {role: self._id(role) for role in ROLES}
         for role in FIM_ROLES:  # as in llama.cpp, a wrong id for so minor a role counts as none
