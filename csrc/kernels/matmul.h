@@ -65,6 +65,19 @@ FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task,
   }
 }
 
+// Rows lie too far apart for the processor to foresee these, and `finish_row` would wait for each.
+FORERUN_INLINE void fetch_results(const MatrixView& matrix, const MatrixTask& task, int panel,
+                                  int first_row, int end_row) {
+  const int columns = (matrix.gated ? 1 : 2) * kLanes;
+  const int end = smaller((panel + 1) * columns, matrix.outputs);
+  for (int row = first_row; row < end_row; ++row)
+    for (int column = panel * columns; column < end; column += 64 / sizeof(float)) {
+      const size_t place = size_t(row) * matrix.outputs + column;
+      __builtin_prefetch(task.output + place, 0, 2);
+      if (task.residual) __builtin_prefetch(task.residual + place, 0, 2);
+    }
+}
+
 // Levels of fewer than eight bits are unpacked once for all tiles, this many groups at a time.
 constexpr int kUnpackedGroups = 16;
 
@@ -97,11 +110,15 @@ void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTa
         return inputs_of<Product>(matrix, rows, tile * kTile) + group * kTile;
       };
       const auto multiply_tiles = [&](const auto* weights, int first) {
-        for (int tile = first; tile < tiles; ++tile)
+        for (int tile = first; tile < tiles; ++tile) {
+          if (!group && tile)
+            fetch_results(matrix, task, panel, tile * kTile,
+                          smaller(task.rows, (tile + 1) * kTile));
           with_rows<kTile>(task.rows - tile * kTile, [&](auto height) {
             multiply_tile<Product, height.value>(weights, count, inputs(tile), sums + tile * kTile,
                                                  ahead(tile));
           });
+        }
       };
       if (!unpacks) {
         multiply_tiles(blocks, 0);
