@@ -135,7 +135,7 @@ void bind_preprocess(nb::module_& module) {
          Optional<int32_t, 1> outputs, Optional<int32_t, 1> held, Optional<bool, 1> paused,
          Optional<int64_t, 2> input_ids, Optional<int64_t, 2> draft_tokens,
          Optional<int32_t, 2> draft_parents, Optional<int32_t, 2> prefill_last_seen,
-         Optional<int32_t, 2> pages, int window, int first_seen,
+         Optional<int32_t, 2> pages, int window, int first_seen, bool two_way,
          std::optional<int64_t> token_bound) {
         const size_t slots = fed.size();
         require(slots <= 1 << 24, "the table has too many slots");
@@ -155,6 +155,7 @@ void bind_preprocess(nb::module_& module) {
             .pages = per_slot(pages, slots),
             .window = window,
             .first_seen = first_seen,
+            .two_way = two_way,
             .token_bound = token_bound.value_or(-1),
         });
       },
@@ -162,7 +163,7 @@ void bind_preprocess(nb::module_& module) {
       "held"_a = nb::none(), "paused"_a = nb::none(), "input_ids"_a = nb::none(),
       "draft_tokens"_a = nb::none(), "draft_parents"_a = nb::none(),
       "prefill_last_seen"_a = nb::none(), "pages"_a = nb::none(), "window"_a = 0,
-      "first_seen"_a = 0, "token_bound"_a = nb::none());
+      "first_seen"_a = 0, "two_way"_a = false, "token_bound"_a = nb::none());
 }
 
 void bind_cpu(nb::module_& module) {
@@ -384,6 +385,11 @@ void bind_program(nb::module_& module) {
       .def("gate",
            [](Program& program, int x, int gates, const std::string& activation) {
              return program.gate(x, gates, activation_named(activation));
+           })
+      .def("block_conv",
+           [](Program& program, int x, int corrections, Array<float, 2> weights) {
+             return program.block_conv(x, corrections,
+                                       {weights.data(), weights.data() + weights.size()});
            })
       .def("short_conv",
            [](Program& program, int x, std::shared_ptr<RecurrentCache> cache, int layer,

@@ -68,6 +68,7 @@ void check_slot(const SlotTable& table, int slot) {
       require(table.prefill_last_seen[slot][row] <= kMaxPosition, "a mask offset is out of range");
   }
   if (const int32_t* parents = branching_parents(table, slot)) {
+    require(!table.two_way, "a tree cannot be seen both ways");
     require(columns <= kMaxTreeRows, "a draft tree has too many nodes");
     for (int column = 1; column < columns; ++column)
       require(parents[column] >= 0 && parents[column] < column,
@@ -106,7 +107,7 @@ void pack_slot(const SlotTable& table, int slot, Batch& batch) {
     batch.positions[token] = position;
     batch.mask_offsets[2 * token] =
         std::max(std::min(table.first_seen, end), table.window ? end - table.window : 0);
-    batch.mask_offsets[2 * token + 1] = end;
+    batch.mask_offsets[2 * token + 1] = table.two_way ? cached + held + fed : end;
     if (table.pages)
       batch.cache_entries[token] =
           table.pages[slot][place / kPageTokens] * kPageTokens + place % kPageTokens;

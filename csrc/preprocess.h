@@ -36,6 +36,7 @@ struct SlotTable {
   SlotArray<int32_t> pages;
   int window = 0;            // keys that a token may see, itself included; 0 for all
   int first_seen = 0;        // the lowest position that any token may see
+  bool two_way = false;      // a token sees all of its slot, which must be no tree
   int64_t token_bound = -1;  // rows to return; -1 for exactly those fed
 };
 

@@ -317,6 +317,31 @@ int Program::gate(int x, int gates, Activation activation) {
                 });
 }
 
+int Program::block_conv(int x, int corrections, std::vector<float> weights) {
+  const Value value = use(x), given = use(corrections);
+  const size_t width = value.width, taps = weights.size() / width;
+  require(!value.only_outputs && !given.only_outputs && taps && weights.size() % width == 0 &&
+              given.width % taps == 0 && width % (given.width / taps) == 0,
+          "the convolution does not fit its input");
+  const size_t groups = given.width / taps, each = width / groups;
+  return record(
+      "other", value.width, false, [=, this](const Batch& batch, int rows, float* result) {
+        cpu_->for_rows(rows, value.width, [&](size_t row) {
+          const size_t earlier = row - batch.token_starts[batch.slot_of_token[row]];
+          float* sums = result + row * width;
+          std::fill_n(sums, width, 0.0f);
+          for (size_t tap = 0; tap < std::min(taps, earlier + 1); ++tap) {
+            const float *source = data(x) + (row - tap) * width, *own = &weights[tap * width];
+            for (size_t group = 0; group < groups; ++group) {
+              const float correction = data(corrections)[(row * taps + tap) * groups + group];
+              for (size_t i = group * each; i < (group + 1) * each; ++i)
+                sums[i] += (own[i] + correction) * source[i];
+            }
+          }
+        });
+      });
+}
+
 int Program::short_conv(int x, std::shared_ptr<RecurrentCache> cache, int layer,
                         std::vector<float> weights, Activation activation) {
   const Value value = use(x);

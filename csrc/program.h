@@ -54,6 +54,7 @@ class Program {
   int scale(int x, float factor);
   int geglu(int x);
   int gate(int x, int gates, Activation activation);
+  int block_conv(int x, int corrections, std::vector<float> weights);
   int short_conv(int x, std::shared_ptr<RecurrentCache> cache, int layer,
                  std::vector<float> weights, Activation activation);
   int gated_delta(int qkv, int gates, std::shared_ptr<RecurrentCache> cache, int layer,

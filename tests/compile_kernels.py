@@ -103,7 +103,7 @@ def plan_the_rest(backend):
     def forward(ops, x):
         ops.remember(x, states)
         both = ops.join(ops.add(x, ops.scale(x, 2.0)), ops.recall(states))
-        both = ops.join(ops.geglu(both), x)
+        both = ops.join(ops.geglu(both), ops.block_conv(x, x, np.ones((2, 64), np.float32)))
         return ops.rope(both, ops.rotations(np.ones(32, np.float32), 1.0), 2, 64, True)
 
     rowwise(backend, forward, 64)(np.zeros((1, 64), np.float32), links=Links(index, index))

@@ -56,6 +56,9 @@ class SlotTable:
     first_seen: int  # the lowest position that any token sees
     sliding: tuple["SlotTable", ...] = ()  # the same slots, for each window of a model's layers
     recurrence: Recurrence | None = None
+    # A token also sees the rest of its chunk. Only for a backend that has `block_conv`, and set in
+    # a table whenever it is set in one of its `sliding`.
+    two_way: bool = False
 
     @classmethod
     def of(cls, slots: Sequence[Slot], window: int = 0, first_seen: int = 0) -> "SlotTable":

@@ -284,6 +284,11 @@ class OptionalOps(Ops, Protocol):
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
         """x * activation(gates), where `gates` is as wide as `x`, or one column."""
 
+    def block_conv(self, x: Tensor, corrections: Tensor, weights: Floats) -> Tensor:
+        """Each channel's causal convolution over its slot's rows in this pass. `weights` has a row
+        for each tap, the newest first. A row adds its `corrections` to them: for each tap, one for
+        each of some equal groups of channels."""
+
     def short_conv(
         self, x: Tensor, cache: RecurrentCache, layer: int, weights: Floats, activation: Activation
     ) -> Tensor:

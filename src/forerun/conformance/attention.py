@@ -1,6 +1,7 @@
 """Attention over a cache whose unused entries hold NaN."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -75,12 +76,13 @@ class _Rig:
         batch = self._backend.preprocess(SlotTable.of([Slot([0] * len(rows), 0, pages, 0)]))
         self._store(batch, np.ascontiguousarray(rows[:, self.query_width :]))
 
-    def attend(self, rows: Floats, *slots: Slot) -> Floats:
+    def attend(self, rows: Floats, *slots: Slot, two_way: bool = False) -> Floats:
         table = SlotTable.of(slots, self._case.window, self._case.first_seen)
         if self._case.sliding:  # the full layers have other pages, and no window
             table = SlotTable.of([it._replace(pages=[0] * len(it.pages)) for it in slots])
             table = table.with_sliding([it.pages for it in slots], [3, self._case.window])
-        return self._attend(self._backend.preprocess(table), rows).numpy().copy()
+        batch = self._backend.preprocess(replace(table, two_way=two_way))
+        return self._attend(batch, rows).numpy().copy()
 
 
 def check_attention(backend: Backend, case: Case) -> float:
@@ -139,3 +141,25 @@ def check_attention(backend: Backend, case: Case) -> float:
     rig.cache.copy(entries(_PATH[1:-1]), entries(range(1, _ROWS - 1)))
     same("a row after a kept path and a chunk's", rig.attend(own[-1:], draft([-1], 11)), found[-1:])
     return error
+
+
+def check_two_way(backend: Backend) -> float:
+    """A block of 40 rows crosses the end of a page, and of a tile of rows."""
+    case, rows = Case("f32", 4, 2, 32, 250, window=70), 40
+    count = pages_for(case.cached + rows)
+    rig, block = _Rig(backend, case, count + 1), Slot([0] * rows, case.cached, range(count), 0)
+    text = noise(case.cached + rows, rig.width)
+    stored = np.full((count * PAGE_TOKENS, rig.width), np.nan, np.float32)
+    stored[: case.cached], own = text[: case.cached], text[case.cached :]
+    rig.store(stored, block.pages)
+    found = rig.attend(own, block, two_way=True)
+    both = rig.attend(np.vstack([text[:5], own]), Slot([0] * 5, 0, [count], 0), block, two_way=True)
+    same("a block's bits in two batches", both[5:], found)
+    keys, values = text[:, rig.query_width :].reshape(len(text), 2, 2, -1).swapaxes(0, 1)
+    expected = [
+        reference_ops.attention(
+            row[: rig.query_width].reshape(case.heads, -1), keys[at:], values[at:], rig.scale, None
+        )
+        for at, row in enumerate(own, case.cached + 1 - case.window)
+    ]
+    return close("attention", found, expected, 1e-5)

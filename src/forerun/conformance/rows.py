@@ -130,3 +130,22 @@ def check_position_scale(backend: Backend) -> float:
     expected[:, :50] *= 1 + 0.3 * np.log(1 + np.arange(10, 50)[:, None] // 16)
     same("a row's bits in two batches", run(x[22:23], 32), found[22:23])
     return close("scaled columns", found, expected, 1e-6)
+
+
+def check_block_conv(backend: Backend) -> float:
+    """Three taps, and four groups of 300 channels. No slot may see the one before it."""
+    rows, weights, lengths = noise(21, 1212), noise(3, 1200), (7, 1, 2, 11)
+
+    def forward(ops: Any) -> Tensor:
+        both = ops.input(1212)
+        x, corrections = ops.slice_heads(both, 1, 0, 1200), ops.slice_heads(both, 1, 1200, 12)
+        return ops.block_conv(x, corrections, weights)
+
+    slots = [Slot([0] * length, 9, [page], 0) for page, length in enumerate(lengths)]
+    found = backend.record(forward)(backend.preprocess(SlotTable.of(slots)), rows).numpy()
+    kernels = weights + rows[:, 1200:].reshape(21, 3, 4).repeat(300, 2).astype(np.float64)
+    expected = [
+        sum(kernels[row, tap] * rows[row - tap, :1200] for tap in range(min(earlier + 1, 3)))
+        for row, earlier in enumerate(at for length in lengths for at in range(length))
+    ]
+    return close("block_conv", found, expected, _TOLERANCE)

@@ -72,6 +72,8 @@ def _optional_checks(
         [*Gemma3.optional_operations, "layer_attention"],
         {"exactness, Gemma 3": partial(check_model, exactness.GEMMA)},
     )
+    yield ["block_conv"], {"attention, two-way": partial(attention.check_two_way, backend)}
+    yield ["block_conv", "slice_heads"], {"block conv": partial(rows.check_block_conv, backend)}
     softmax = matmul.ROUTINGS["softmax"]
     yield (
         ["mixture"],

@@ -41,6 +41,7 @@ def preprocess(
     pages: _Int32s | None = None,
     window: int = 0,
     first_seen: int = 0,
+    two_way: bool = False,
     token_bound: int | None = None,
 ) -> Batch: ...
 

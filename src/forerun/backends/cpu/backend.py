@@ -55,6 +55,7 @@ def pack(table: SlotTable) -> _native.Batch:
         pages=table.pages,
         window=table.window,
         first_seen=table.first_seen,
+        two_way=table.two_way,
     )
 
 

@@ -22,6 +22,7 @@ from forerun.backends.cuda.packing import (
     PAGE_TOKENS,
     PAGES,
     PREFILL,
+    TWO_WAY,
     Packed,
 )
 
@@ -124,7 +125,8 @@ def _list_jobs(
         row, fed = tl.load(rows_in_slot + token, live, 0), tl.load(record + FED, live, 0)
         cached, is_draft = tl.load(record + CACHED, live, 0), tl.load(record + PREFILL, live) == 0
         size = tl.minimum(fed - row, TILE_TOKENS)
-        end = cached + tl.where(is_draft, tl.load(record + HELD, live, 0) + fed, row + size)
+        sees_all = is_draft | (tl.load(table + TWO_WAY) != 0)
+        end = cached + tl.where(sees_all, tl.load(record + HELD, live, 0) + fed, row + size)
         first_block = cached // _KEYS
         alone = is_draft & (
             ((lane - first_block) & (LANES - 1)) <= (end - 1) // _KEYS - first_block

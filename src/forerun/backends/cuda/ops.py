@@ -259,6 +259,12 @@ class Planner:
         self.launches.append(rowwise.gate(x.data, gates.data, activation, out))
         return out
 
+    def block_conv(self, x: Operand, corrections: Operand, weights: Tensor) -> Value:
+        x, corrections = self.plain(x), self.plain(corrections)
+        out, earlier = self._new(x.rows, x.width), self._space.packed.rows_in_slot
+        self.launches.append(rowwise.block_conv(x.data, corrections.data, weights, earlier, out))
+        return out
+
     def short_conv(
         self,
         x: Operand,

@@ -14,9 +14,9 @@ from forerun.batch import MAX_DRAFT_ROWS, SlotTable
 
 PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
 MAX_DEPTH = tl.constexpr(MAX_DRAFT_ROWS)
-# The table starts with its count of slots, the window and the first position seen. Then each slot
-# has a record, whose last three fields are offsets into the table.
-HEADER, RECORD = tl.constexpr(4), tl.constexpr(8)
+# The table starts with its count of slots, the window, the first position seen and `two_way`. Then
+# each slot has a record, whose last three fields are offsets into the table.
+TWO_WAY, HEADER, RECORD = tl.constexpr(3), tl.constexpr(4), tl.constexpr(8)
 FED, PREFILL, CACHED, OUTPUTS, HELD, TOKENS, PARENTS, PAGES = map(tl.constexpr, range(8))
 _BLOCK = tl.constexpr(32)
 
@@ -94,7 +94,8 @@ def _flatten(table: SlotTable) -> np.ndarray:
         offset += array.size
     tokens = np.where(table.prefill, starts[0], starts[1])
     fields = table.fed, table.prefill, table.cached, table.outputs, table.held, tokens, *starts[2:]
-    parts = np.array([slots, table.window, table.first_seen, 0]), np.stack(fields, 1), *arrays
+    header = np.array([slots, table.window, table.first_seen, table.two_way])
+    parts = header, np.stack(fields, 1), *arrays
     return np.concatenate(parts, axis=None, dtype=np.int32)
 
 
@@ -155,9 +156,11 @@ def _pack(
     tl.store(ids + token, tl.load(table + tl.load(record + TOKENS, live, 0) + column, live), live)
     tl.store(positions + token, end - 1, live)
     tl.store(mask_offsets + 2 * token, start, live)
-    tl.store(mask_offsets + 2 * token + 1, end, live)
+    fed = tl.load(record + FED, live, 0)
+    seen_end = tl.where(tl.load(table + TWO_WAY) != 0, place - row + fed, end)
+    tl.store(mask_offsets + 2 * token + 1, seen_end, live)
     tl.store(cache_entries + token, page * PAGE_TOKENS + place % PAGE_TOKENS, live)
     tl.store(records + token, slot * RECORD + HEADER, live)
     tl.store(rows_in_slot + token, row, live)
-    output = row - tl.load(record + FED, live, 0) + tl.load(record + OUTPUTS, live, 0)
+    output = row - fed + tl.load(record + OUTPUTS, live, 0)
     tl.store(output_rows + earlier_outputs + output, token, live & (output >= 0))

@@ -74,6 +74,23 @@ def gate(x: torch.Tensor, gates: torch.Tensor, activation: str, out: Value) -> L
     return launch(_gate, grid, x, gates, out.data, out.rows.live, ACTIVATION=activation, **sizes)
 
 
+def block_conv(
+    x: torch.Tensor,
+    corrections: torch.Tensor,
+    weights: torch.Tensor,
+    rows_in_slot: torch.Tensor,
+    out: Value,
+) -> Launch:
+    return launch(
+        _block_conv,
+        (out.rows.bound, triton.cdiv(out.width, _SPAN.value)),
+        *(x, corrections, weights, rows_in_slot, out.data, out.rows.live),
+        WIDTH=out.width,
+        TAPS=len(weights),
+        GROUPS=corrections.shape[1] // len(weights),
+    )
+
+
 def copy_heads(
     source: torch.Tensor, start: int, out: Value, column: int, heads: int, width: int
 ) -> Launch:
@@ -225,6 +242,31 @@ def _gate(
         factor = (factor if ACTIVATION == "silu" else 1) / (1 + tl.exp(-factor))
     values = tl.load(x + row * WIDTH + columns, inside, 0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, values * factor, inside)
+
+
+@triton.jit
+def _block_conv(
+    x: tl.tensor,
+    corrections: tl.tensor,
+    weights: tl.tensor,
+    rows_in_slot: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    WIDTH: tl.constexpr,
+    TAPS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
+    if row >= tl.load(live):
+        return
+    inside, earlier = columns < WIDTH, tl.load(rows_in_slot + row)
+    sums = tl.zeros((_SPAN,), tl.float32)
+    for tap in tl.static_range(TAPS):
+        own = corrections + (row * TAPS + tap) * GROUPS + columns // (WIDTH // GROUPS)
+        kernel = tl.load(weights + tap * WIDTH + columns, inside, 0) + tl.load(own, inside, 0)
+        source = tl.load(x + (row - tap) * WIDTH + columns, inside & (earlier >= tap), 0)
+        sums += kernel * source.to(tl.float32)
+    tl.store(out + row * WIDTH + columns, sums, inside)
 
 
 @triton.jit

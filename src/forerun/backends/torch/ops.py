@@ -129,6 +129,16 @@ class TorchOps:
     def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
         return x * _activate(gates, activation)
 
+    def block_conv(self, x: Tensor, corrections: Tensor, weights: Tensor) -> Tensor:
+        starts = self._batch.token_starts
+        earlier = self._index(np.arange(len(x)) - np.repeat(starts[:-1], np.diff(starts)))[:, None]
+        each = weights.numel() // corrections.shape[1]
+        kernels = weights + corrections.repeat_interleave(each, 1).view(len(x), *weights.shape)
+        sums = torch.zeros_like(x)
+        for tap, kernel in enumerate(kernels.unbind(1)):
+            sums += kernel * x.roll(tap, 0).masked_fill(earlier < tap, 0)
+        return sums
+
     def short_conv(
         self,
         x: Tensor,
