@@ -25,6 +25,7 @@ from forerun.conformance import suite
 from forerun.conformance.checking import chunk, noise, rowwise
 from harness import assert_idle, engine_of, essence, plain_llm, prompt, script, simulate_time, tree
 from quick_interpreter import hasten
+from tiny_blocks import BlockReference, sliding
 from tiny_heads import TAPS, Eagle3Reference, load_target, write_assistant
 from tiny_models import write_tiny, write_tiny_llama
 
@@ -150,7 +151,13 @@ def _with_assistant(folder):
     return target, write_assistant(target, folder / "head")
 
 
-@pytest.mark.parametrize("write", [_with_eagle3, _with_assistant])
+def _with_block(folder):
+    target = write_tiny_llama(folder / "target", num_hidden_layers=2)
+    reference = BlockReference(load_target(target), "dflash2", layer=sliding(7))
+    return target, reference.write(folder / "head")
+
+
+@pytest.mark.parametrize("write", [_with_eagle3, _with_assistant, _with_block])
 def test_a_head_guesses_as_it_does_on_the_cpu(tmp_path, write):
     target, head = write(tmp_path)
     config = {"model": head, "adaptive": False, "num_speculative_tokens": 3, "quantization": "none"}
@@ -164,7 +171,7 @@ def test_a_head_guesses_as_it_does_on_the_cpu(tmp_path, write):
             return result
 
         runner.run = noting
-        llm.generate(prompt(6), SamplingParams(temperature=0, max_tokens=5))
+        llm.generate(prompt(6), SamplingParams(temperature=0, max_tokens=6))
     assert len(scores["cpu"]) > 3
     for own in scores.values():
         np.testing.assert_allclose(np.vstack(own), np.vstack(scores["cpu"]), atol=0.03)

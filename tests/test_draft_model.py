@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from forerun import LLM, ModelError, SamplingParams
-from forerun.speculation import autoregressive
+from forerun.speculation import vocabulary
 from harness import SMOLLM, assert_idle, engine_of, essence, plain_llm, prompt, simulate_time, solo
 from tiny_models import write_tiny_llama
 
@@ -117,8 +117,8 @@ def test_a_trees_guesses_are_those_of_its_chains(tiny):
 
 
 def test_the_shortlist_holds_common_tokens_and_the_replys_own(tiny, monkeypatch):
-    monkeypatch.setattr(autoregressive, "_MIN_COMMON", 200)
-    monkeypatch.setattr(autoregressive, "_RECENT", 60)
+    monkeypatch.setattr(vocabulary, "_MIN_COMMON", 200)
+    monkeypatch.setattr(vocabulary, "_RECENT", 60)
     llm = LLM(
         tiny, speculative_config={"model": tiny, "method": "draft_model", "quantization": "none"}
     )

@@ -109,7 +109,7 @@ def test_a_heads_keys_need_a_head(tiny, keys):
         ({"draft_vocab_size": 321}, "draft_vocab_size is 321"),
         ({"num_hidden_layers": 2}, "num_hidden_layers 2 is not supported"),
         ({"model_type": "gemma"}, "model_type 'gemma' is not supported"),
-        ({"speculators_model_type": "dflash"}, "'dflash' is not supported"),
+        ({"speculators_model_type": "medusa"}, "'medusa' is not supported"),
         ({"eagle_config": {TAPS: [1, 2, 9]}}, "reads layers [1, 2, 9], and the model has 8"),
         ({"eagle_config": {TAPS: [1, 2]}}, "fc.weight has shape (64, 192)"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state False"),

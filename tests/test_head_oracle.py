@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from forerun import LLM
-from harness import engine_of, prompt
-from head_harness import ask_head, chains, record_logits
+from harness import engine_of
+from head_harness import PATH, assert_matches
 from tiny_heads import (
     EAGLE_TARGET_LAYERS,
     TAPS,
@@ -26,7 +26,6 @@ from tiny_heads import (
 )
 from tiny_models import write_tiny
 
-PATH = (17, 250, 3, 99)
 WINDOW = {"sliding_window": 9, "layer_types": ["sliding_attention"]}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -49,18 +48,6 @@ EAGLES = {
     "normed taps": {"norm_before_fc": True},
     "eagle 3.1": {"fc_norm": True, "norm_output": True},
 }
-
-
-def assert_matches(folder, speculation, expected, path=PATH):
-    """`expected` gives the rows for some tokens and a path."""
-    speculation = {**speculation, **chains(), "quantization": "none"}
-    llm = LLM(folder, speculative_config=speculation, kv_cache_dtype="float32", threads=1)
-    seen = record_logits(llm)
-    for length in (2, 31, 33, 70):
-        tokens = prompt(length)["prompt_token_ids"]
-        ask_head(llm, tokens, path)
-        rows = list(seen[tuple(tokens)].values())
-        np.testing.assert_allclose(rows, expected(tokens, path), rtol=0, atol=2e-4)
 
 
 def by_reference(target, head):

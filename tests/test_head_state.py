@@ -7,7 +7,7 @@ import pytest
 
 from forerun import LLM
 from forerun.conformance.exactness import ScriptedSpeculator
-from forerun.speculation import autoregressive
+from forerun.speculation import block, vocabulary
 from harness import (
     assert_idle,
     chain,
@@ -58,7 +58,7 @@ def cases(heads):
     return {name: Case(*head) for name, head in heads.items()}
 
 
-@pytest.fixture(params=["ernie", "eagle3", "assistant"])
+@pytest.fixture(params=["ernie", "eagle3", "assistant", "dflash"])
 def case(request, cases):
     return cases[request.param]
 
@@ -87,7 +87,9 @@ def test_chunk_sizes(case, budget):
     assert len(check()) > 20 and (budget == 1 or total(results, "accepted") > 10)
 
 
-@pytest.mark.parametrize("case", ["ernie", "eagle3"], indirect=True)  # sliding layers hit fewer
+@pytest.mark.parametrize(
+    "case", ["ernie", "eagle3", "dflash"], indirect=True
+)  # sliding layers hit fewer
 @pytest.mark.parametrize("length", [32, 33, 34, 64, 65, 96, 97])
 def test_a_hit_on_pages_that_drafts_wrote(case, length):
     llm, check = case.watched(kv_cache_tokens=1024)
@@ -165,7 +167,8 @@ def test_a_resumed_reply_whose_hit_leaves_only_its_last_token(case):
 
 
 @every_head
-def test_trees_and_the_paths_kept_from_them(case):
+def test_trees_and_the_paths_kept_from_them(case, monkeypatch):
+    monkeypatch.setattr(block, "_MARKOV_CANDIDATES", 320)  # all, as a fixed chain has
     llm, check = case.watched({})
     clock = simulate_time(llm, row=0.005, drafter=0.01)
     results = llm.generate(PROMPTS[1:4], params(max_tokens=30))
@@ -220,12 +223,13 @@ def test_the_end_of_the_context_or_of_the_cache(case, limit):
     simulate_time(llm, row=0.005, drafter=0.01)
     results = solo(llm, [prompt(length) for length in range(52, 64)], params(max_tokens=None))
     assert {len(text_of(result)) for result in results} == {64}
-    assert max(map(len, check())) == 62
+    rows = engine_of(llm).speculator.model.block_rows * ("kv_cache_tokens" in limit)
+    assert max(map(len, check())) == min(62, 65 - rows)  # a block needs pages for all its rows
 
 
 def test_an_mtp_head_scores_a_shortlist_of_its_targets_vocabulary(cases, monkeypatch):
-    monkeypatch.setattr(autoregressive, "_MIN_COMMON", 200)
-    monkeypatch.setattr(autoregressive, "_RECENT", 60)
+    monkeypatch.setattr(vocabulary, "_MIN_COMMON", 200)
+    monkeypatch.setattr(vocabulary, "_RECENT", 60)
     llm, whole = cases["ernie"].llm({}), cases["ernie"].llm()
     simulate_time(llm, row=0.005, drafter=0.01)
     seen, expected = record_logits(llm), record_logits(whole)

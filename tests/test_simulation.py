@@ -13,7 +13,10 @@ from simulation.scenario import simulate
 QUICK_SEEDS = range(108)
 LOOKUPS = "grammar", "prediction", "oracle", "ngram", "suffix", "recycle"
 EVENTS = {
-    *(f"kept from {name}" for name in (*LOOKUPS, "draft_model", "mtp", "eagle3")),
+    *(
+        f"kept from {name}"
+        for name in (*LOOKUPS, "draft_model", "mtp", "eagle3", "dflash", "dspark")
+    ),
     *("paused planner", "retried model", "catching up", "drafter switched off"),
     *("pause", "resume", "abort", "takeover", "preemption", "prefix hit"),
     *("late mask", "abandoned pass", "failed request"),

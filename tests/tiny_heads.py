@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
+from tiny_blocks import BlockReference, sliding
 from tiny_models import random_weight, write_tiny, write_tiny_tokenizer
 
 EAGLE_TARGET_LAYERS = 8  # so that the default taps, 2, 4 and 5, all differ
@@ -296,6 +297,13 @@ def write_every_head(folder):
     windowed = Eagle3Reference(target, 320, window, norm_before_residual=True)
     windowed.write(folder / "windowed", "speculators")
     gemma = write_tiny("gemma4_text", folder / "gemma")
+    hybrid = write_tiny("qwen3_5_text", folder / "hybrid")
+
+    def block(own, kind, method, **options):
+        reference = BlockReference(load_target(own), kind, **options)
+        layout = "speculators" if "draft_vocab_size" in options else "authors"
+        return own, {"method": method, "model": reference.write(folder / kind, layout)}
+
     return {
         "ernie": (write_with_mtp("ernie4_5_moe", folder / "ernie"), {"method": "mtp"}),
         "glm": (write_with_mtp("glm4_moe", folder / "glm"), {"method": "mtp"}),
@@ -304,4 +312,7 @@ def write_every_head(folder):
         "eagle3": (llama, {"method": "eagle3", "model": original}),
         "windowed": (llama, {"method": "eagle3", "model": folder / "windowed"}),
         "assistant": (gemma, {"method": "mtp", "model": write_assistant(gemma, folder / "aide")}),
+        "dflash": block(llama, "dflash", "dflash", taps=[1, 4, 7], layer=sliding()),
+        "dflash2": block(gemma, "dflash2", "dflash"),
+        "dspark": block(hybrid, "dspark", "dspark", draft_vocab_size=300),
     }

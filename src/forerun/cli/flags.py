@@ -33,7 +33,10 @@ Thinking = Annotated[
 _Draft = Annotated[
     str | None,
     typer.Option(
-        "--draft", metavar="MODEL", help="A draft head, or a small model with the same tokenizer."
+        "--draft",
+        metavar="MODEL",
+        help="A draft head, a small model with the same tokenizer, or auto for a head that is "
+        "published beside the model.",
     ),
 ]
 

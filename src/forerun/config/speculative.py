@@ -17,9 +17,11 @@ from forerun.errors import OptionError
 MAX_SPECULATIVE_TOKENS = 63
 MAX_NGRAM_SIZE = 32
 
-Method = Literal["naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3"]
+Method = Literal[
+    "naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3", "dflash", "dspark"
+]
 METHODS = get_args(Method)
-MODEL_METHODS = ("draft_model", "mtp", "eagle3")
+MODEL_METHODS = ("draft_model", "mtp", "eagle3", "dflash", "dspark")
 ALIASES = {"prompt_lookup_max": "max_ngram_size", "prompt_lookup_min": "min_ngram_size"}
 _MODEL_KEYS = {"quantization": None, "num_model_steps": None, "mtp_strategy": "default"}
 format_or_none = one_of("int8", "int4", "none", wint8="int8", wint4="int4")
@@ -37,9 +39,9 @@ class SpeculativeConfig:
     """How drafts are made. No setting here changes the output.
 
     With no `method`, every drafter that needs no download runs, a checkpoint's own head among
-    them, and `model` gives a draft model or a head in that one's place. A `method` runs alone, and
-    "naive" makes no drafts. `num_speculative_tokens` is a ceiling, or with `adaptive=False` every
-    draft's length.
+    them, and `model` gives a draft model or a head in that one's place, or is "auto" for one
+    that is published beside the model. A `method` runs alone, and "naive" makes no drafts.
+    `num_speculative_tokens` is a ceiling, or with `adaptive=False` every draft's length.
     """
 
     method: Method | None = option(one_of(*METHODS), default=None)
@@ -60,8 +62,9 @@ class SpeculativeConfig:
     verify_strategy: Literal["target_match"] = option(_verify_strategy, default="target_match")
 
     def __post_init__(self) -> None:
-        if self.model is None and self.method in ("draft_model", "eagle3"):
-            raise OptionError(f"method {self.method!r} needs a model", "model")
+        if self.model is None and self.method in MODEL_METHODS and self.method != "mtp":
+            hint = "" if self.method == "draft_model" else "; 'auto' looks beside the target"
+            raise OptionError(f"method {self.method!r} needs a model{hint}", "model")
         if self.model and self.method not in (None, *MODEL_METHODS):
             raise OptionError(f"method {self.method!r} takes no model", "model")
         if self.method not in (None, *MODEL_METHODS):

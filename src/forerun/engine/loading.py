@@ -12,6 +12,8 @@ from forerun.models.disk.cache import DiskCache
 from forerun.models.disk.folder import Folder
 from forerun.models.disk.key import key_of
 from forerun.models.heads.assistant import is_assistant
+from forerun.models.heads.blocks.config import block_method
+from forerun.models.heads.eagle3 import is_eagle3
 from forerun.models.heads.head import Head
 from forerun.models.loader import build_model, open_checkpoint
 from forerun.models.overrides import overridden
@@ -38,6 +40,10 @@ def load_engine(
     checkpoint.config = overridden(checkpoint.config, config.hf_overrides or {})
     checkpoint.require(
         not is_assistant(checkpoint), "this is an assistant; give it as the drafter of its model"
+    )
+    checkpoint.require(
+        not (block_method(checkpoint) or is_eagle3(checkpoint)),
+        "this is a draft head; give it as the drafter of its model",
     )
     model = build_model(checkpoint)
     tokenizer = Tokenizer(checkpoint.files, chat_template, config.special_tokens_in_messages)

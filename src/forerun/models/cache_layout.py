@@ -78,9 +78,9 @@ class CacheLayout:
         self.eviction_window = 0 if self.recurrent_groups else windows[-1]
         self._head_bytes = 0
 
-    def add_head(self, spec: KvSpec | None, state_width: int) -> None:
-        """It has a state for each page. It needs the batch's own pages, which then all stay."""
-        own = self._backend.page_bytes(spec.shape(1), self.format) if spec else 0
+    def add_head(self, spec: KvSpec | None, state_width: int, layers: int = 1) -> None:
+        """It may keep a state for each page. It needs the batch's own pages, so they all stay."""
+        own = self._backend.page_bytes(spec.shape(layers), self.format) if spec else 0
         self._head_bytes = own + 4 * state_width
         if self.batch_window:
             self.eviction_window = 0

@@ -152,7 +152,11 @@ class KVCacheManager:
 
     def reserve(self, table: PageTable, rows: int) -> bool:
         """Makes room for a draft's rows past the cached tokens, if there is any."""
-        return self.pool.grow(table, table.cached + rows) and self.reserve_state(table, rows)
+        return self.reserve_pages(table, rows) and self.reserve_state(table, rows)
+
+    def reserve_pages(self, table: PageTable, rows: int) -> bool:
+        """The same for rows that no recurrent layer takes."""
+        return self.pool.grow(table, table.cached + rows)
 
     def reserve_up_to(self, table: PageTable, rows: int) -> int:
         """The same for as many as fit, which it returns. The first has its room already."""

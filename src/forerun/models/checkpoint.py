@@ -68,6 +68,7 @@ class Checkpoint(Settings):
         super().__init__(files.name, config | schemes.config_beside(files, config))
         self.files = files
         self.read_from = files.found
+        self.home = files, "config.json"  # where it is published, and its file there
         self._asked: set[str] = set()  # tensors
         self.converted_types: set[str] = set()  # that the user has been told load as int8
         self.generation_config = files.json("generation_config.json") or {}
@@ -81,6 +82,11 @@ class Checkpoint(Settings):
     def declared_head_layers(self) -> int:
         """Of an MTP head."""
         return max((it for it in map(self.config.get, _HEAD_COUNTS) if type(it) is int), default=0)
+
+    @property
+    def has_weights(self) -> bool:
+        """In a format that is read. It downloads nothing."""
+        return any(self.files.size(it) is not None for it in (_SINGLE_FILE, _INDEX))
 
     def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
         """Every id that any of the three files names: publishers often update only one."""

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from forerun.errors import ModelError, OptionError, one_line
@@ -22,7 +23,7 @@ from forerun.models.families import (
     qwen,
 )
 from forerun.models.families.qwen_hybrid import QwenHybrid
-from forerun.models.gguf.choice import choose, parts_of, unchosen
+from forerun.models.gguf.choice import choose, drafters, parts_of, unchosen
 from forerun.models.gguf.header import MAGIC
 from forerun.models.model import Model
 from forerun.models.quantized.schemes import refuse_quantized
@@ -82,6 +83,17 @@ def head_beside(checkpoint: Checkpoint) -> Checkpoint | None:
     """The MTP head that a Paddle repository keeps in a folder."""
     files = getattr(checkpoint, "head_files", None)
     return _open_safetensors(files) if files else None
+
+
+def drafters_beside(
+    checkpoint: Checkpoint, method: str | None
+) -> list[tuple[str, Callable[[], Checkpoint]]]:
+    """Those that are named as llama.cpp names them, the best first, each with a way to open it."""
+    files, own = checkpoint.home
+    return [
+        (name, partial(_open_gguf, name, files.afresh(), name))
+        for name in drafters(own, files.listing(_GGUF), method)
+    ]
 
 
 def _open_model(model: str, revision: str | None, is_base: bool = False) -> Checkpoint:

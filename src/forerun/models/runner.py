@@ -13,7 +13,9 @@ from forerun.errors import DeviceError, OptionError
 from forerun.models.cache_layout import CacheLayout
 from forerun.models.cache_manager import KVCacheManager
 from forerun.models.checkpoint import Checkpoint, note_unused
-from forerun.models.heads.head import Head
+from forerun.models.heads.blocks.head import BlockHead
+from forerun.models.heads.blocks.runner import BlockRunner
+from forerun.models.heads.head import Head, StateHead
 from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.model import Model
 from forerun.models.packed.entry import mapped_bytes
@@ -58,6 +60,7 @@ class Runner(PassRunner):
         model.set_max_len(self.max_len)
         layout = CacheLayout(model.cache_specs, backend, config)
         operations = [*model.optional_operations, *layout.optional_operations]
+        operations += head.optional_operations if head else ()
         if missing := missing_operations(backend, operations):
             raise DeviceError(
                 f"{checkpoint.name} cannot run on {config.device}, whose backend lacks the "
@@ -72,7 +75,8 @@ class Runner(PassRunner):
         parts[0].rehearse = partial(rehearse, model, checkpoint, backend, self.max_len)
         head = head if head and head.is_usable() else None
         if head:
-            layout.add_head(head.cache_spec, model.hidden)
+            state_width = model.hidden if isinstance(head, StateHead) else 0
+            layout.add_head(head.cache_spec, state_width, head.depth)
             parts.append(Weights(head.checkpoint, backend, _head_quantization(config)))
             head.declare(parts[1])
         runs_own_head = head is not None and head.checkpoint is checkpoint
@@ -90,11 +94,15 @@ class Runner(PassRunner):
             load_weights(part, format, model, backend, cache, on_load)
 
         super().__init__(backend, kv := KVCacheManager(backend, layout, *pools))
-        self.head, self.head_bytes = None, 0  # the weights of its pass, without the output layer
-        if head:
+        self.head: HeadRunner | BlockRunner | None = None
+        self.head_bytes = 0  # the weights of its pass, without the output layer
+        if isinstance(head, BlockHead):
+            self.head = BlockRunner(head, backend, kv)
+        elif isinstance(head, StateHead):
             replies = min(config.max_num_seqs, kv.pool.count)
             rows = max(config.max_num_batched_tokens, replies * MAX_HEAD_ROWS)
             self.head = HeadRunner(head, backend, kv, rows)
+        if head:
             own_output = 0 if head.output is model.output else head.output.bytes
             self.head_bytes = parts[1].active_bytes - own_output
         self.set_lm_head(model.output)
@@ -110,7 +118,9 @@ class Runner(PassRunner):
         self.forward = self.backend.record(forward)
 
     def run(self, slots: Sequence[Slot]) -> Logits:
-        return self._run(slots, self.head.links(slots) if self.head else None)
+        return self._run(
+            slots, self.head.links(slots) if isinstance(self.head, HeadRunner) else None
+        )
 
 
 def _head_quantization(config: EngineConfig) -> Quantization:

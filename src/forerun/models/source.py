@@ -1,5 +1,6 @@
 """Where a model's files come from: a folder, or the Hugging Face hub."""
 
+import copy
 import json
 import logging
 import os
@@ -40,6 +41,12 @@ class ModelFiles:
         self.name = name
         self.found: dict[str, Path] = {}  # so far
         self._folder = folder
+
+    def afresh(self) -> Self:
+        """For another model in the same place, which has found no file yet."""
+        other = copy.copy(self)
+        other.found = {}
+        return other
 
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, or None if the model has no such file."""

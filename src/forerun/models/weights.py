@@ -74,6 +74,9 @@ class Weights:
     def vector(self, name: str, size: int) -> Floats:
         return self._floats(name, (size,))
 
+    def array(self, name: str, *shape: int) -> Floats:
+        return self._floats(name, shape)
+
     def convolution(self, layer: str, channels: int, taps: int, bias: bool = False) -> Floats:
         """As `short_conv` takes it."""
         weights = self._floats(f"{layer}.weight", (channels, 1, taps))[:, 0].T

@@ -1,74 +1,16 @@
-"""What a draft model and a draft head share: a pruned vocabulary, and a pass for each level."""
+"""What a draft model and a draft head share: a pass for each level of the tree."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-from forerun.backends.contract import Logits, Matrix
+from forerun.backends.contract import Logits
 from forerun.batch import Slot
 from forerun.models.passes import PassRunner
 from forerun.pages import PageTable
 from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
+from forerun.speculation.vocabulary import DraftVocabulary
 
-_MIN_COMMON = 8192
-_RECENT = 1024
 _GUESSES = 4
-
-
-class DraftVocabulary:
-    """The common tokens, and rarer ones that the texts at hand have used.
-
-    A BPE vocabulary is numbered roughly by frequency, so the common tokens are the low ids. The
-    output layer is otherwise a fifth to a half of a small model's pass. On SmolLM2 a third of it
-    loses 2 points of acceptance in 74.
-    """
-
-    def __init__(
-        self,
-        output: Matrix,
-        scorable: int,
-        target_size: int,
-        whole: bool,
-        own_ids: NDArray[np.int64] | None = None,
-        common_ids: NDArray[np.int64] | None = None,
-    ) -> None:
-        """`scorable` is the drafter's vocabulary, which may be padded unlike the target's. A head
-        gives `own_ids` if its output layer has only those, or `common_ids` if it counted them."""
-        self._source = output
-        self._target_size = target_size
-        limit = min(scorable, target_size)
-        common = np.arange(max(_MIN_COMMON, limit // 3)) if common_ids is None else common_ids
-        self._is_rare = np.zeros(target_size, bool)
-        self._columns: dict[int, int] = {}
-        self._next = 0
-        if own_ids is not None:
-            self.matrix, self._ids = output, own_ids
-        elif whole or len(common) + _RECENT >= limit:
-            self.matrix, self._ids = output, np.minimum(np.arange(scorable), target_size)
-        else:
-            self.matrix = output.blank(len(common) + _RECENT)
-            self.matrix.copy_rows(0, output, common.tolist())
-            self._ids = np.concatenate([common, np.full(_RECENT, target_size)])
-            self._is_rare[:limit], self._is_rare[common] = True, False
-
-    def is_rare(self, token: int) -> bool:
-        """Whether it is scored only once a text has used it."""
-        return bool(self._is_rare[token])
-
-    def add(self, tokens: Iterable[int]) -> None:
-        """Each new token takes the place of the one that was added longest ago."""
-        for token in tokens:
-            if self._is_rare[token] and token not in self._columns:
-                column = len(self._ids) - _RECENT + self._next
-                self._next = (self._next + 1) % _RECENT
-                self._columns.pop(int(self._ids[column]), None)
-                self._ids[column], self._columns[token] = token, column
-                self.matrix.copy_rows(column, self._source, [token])
-
-    def in_target_ids(self, logits: Logits) -> Logits:
-        return logits.spread(self._ids, self._target_size)
 
 
 @dataclass(slots=True)
@@ -118,7 +60,9 @@ class AutoregressiveProposer(Proposer):
                 seq.sampler.draw_for(row, seq.seed, seq.tokens, path)
                 for row, path in enumerate(paths, first_row)
             ]
-            guesses[seq] = [self._own(state, each) for each in logits.guesses(draws, _GUESSES)]
+            guesses[seq] = [
+                self._vocabulary.own(it, state.used) for it in logits.guesses(draws, _GUESSES)
+            ]
             first_row += len(paths)
         return guesses
 
@@ -156,8 +100,3 @@ class AutoregressiveProposer(Proposer):
 
     def _embeddable(self, tokens: Sequence[int]) -> list[int]:
         return list(tokens)
-
-    def _own(self, state: DraftState, guesses: list[Guess]) -> list[Guess]:
-        """The vocabulary is shared, and must not show a request which rare tokens another used."""
-        is_rare = self._vocabulary.is_rare
-        return [guess for guess in guesses if not is_rare(guess[0]) or guess[0] in state.used]

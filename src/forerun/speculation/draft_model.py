@@ -7,8 +7,9 @@ from typing import Self
 from forerun.batch import MAX_DRAFT_ROWS
 from forerun.config.engine import MAX_CACHE_TOKENS
 from forerun.models.runner import Runner
-from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState, DraftVocabulary
+from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState
 from forerun.speculation.proposer import Path, ProposerContext, SequenceView
+from forerun.speculation.vocabulary import DraftVocabulary
 
 
 class DraftModelProposer(AutoregressiveProposer):

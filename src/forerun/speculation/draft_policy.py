@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from forerun.speculation.cost import BatchShape, CostCurve
 from forerun.speculation.planner import Plan, Prices, plan_by_price
 from forerun.speculation.proposer import MAX_CATCH_UP_TOKENS, Path, Proposer, SequenceView
-from forerun.speculation.tree import Node, Tree
+from forerun.speculation.tree import Tree
 
-_RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
+RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
 _TRIAL_TOKENS = 16
 _HOPEFUL_AGREEMENT = 0.85
 _SECOND_GUESS = 0.3  # of the first guess's misses, which the second catches
@@ -83,7 +83,7 @@ class DraftPolicy:
                 self._agreement.record(bool(guesses) and guesses[0][0] == token)
 
     def end_step(self, seconds: float) -> None:
-        self._retry_seconds += _RETRY_SHARE * seconds
+        self._retry_seconds += RETRY_SHARE * seconds
 
     def _worthwhile(
         self, trees: Sequence[Tree], plan: Plan, prices: Prices
@@ -99,7 +99,7 @@ class DraftPolicy:
                 continue
             if uncomputed > MAX_CATCH_UP_TOKENS:
                 each_step = _worth(
-                    self._agreement.rate, _best_rate(tree.root), plan.threshold, pass_price
+                    self._agreement.rate, tree.root.best_rate, plan.threshold, pass_price
                 )
                 steps = _expected_tokens(tree.seq) * (1 - self._agreement.rate * 0.9)
                 price = (
@@ -137,7 +137,7 @@ class DraftPolicy:
             and len(node.path) < tree.max_depth
             and (
                 gain := _gain(
-                    self._agreement.rate, node.probability, _best_rate(node), plan.threshold
+                    self._agreement.rate, node.probability, node.best_rate, plan.threshold
                 )
             )
         ]
@@ -226,10 +226,6 @@ def _pass_price(costs: CostCurve, trees: Sequence[Tree], prices: Prices) -> floa
     """Each tree's share of a pass with one row for each, in tokens."""
     seconds = costs.seconds(BatchShape.of((1, len(tree.seq.tokens)) for tree in trees))
     return seconds * prices.pass_rate / len(trees)
-
-
-def _best_rate(node: Node) -> float:
-    return max((child.rate for child in (node.children or {}).values()), default=0.0)
 
 
 def _gain(agreement: float, probability: float, covered: float, threshold: float) -> float:

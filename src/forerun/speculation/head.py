@@ -8,12 +8,13 @@ import numpy as np
 from forerun.backends.contract import Backend, Floats, Logits
 from forerun.batch import Slot, SlotTable
 from forerun.models.heads import hints
-from forerun.models.heads.head import Head
+from forerun.models.heads.head import StateHead
 from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.runner import Runner
 from forerun.pages import PAGE_TOKENS, PageTable, pages_for
-from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState, DraftVocabulary
+from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState
 from forerun.speculation.proposer import Path, ProposerContext, SequenceView
+from forerun.speculation.vocabulary import DraftVocabulary
 
 _MAX_CACHED_EMBEDDINGS = 4096
 _LOOKUP_BATCH = 128
@@ -22,7 +23,7 @@ _LOOKUP_BATCH = 128
 class NgramFeatures:
     """Makes a trained head's hints for the rows of a draft."""
 
-    def __init__(self, head: Head, centre: Floats, backend: Backend) -> None:
+    def __init__(self, head: StateHead, centre: Floats, backend: Backend) -> None:
         self._centre, self._epsilon, self._backend = centre, head.target.epsilon, backend
         self._lookup = backend.record(lambda ops: ops.embed(head.output))
         self._directions: dict[int, Floats] = {}  # kept, so that few passes wait for a lookup
@@ -83,7 +84,9 @@ class HeadProposer(AutoregressiveProposer):
     @classmethod
     def load(cls, setup: ProposerContext) -> Self | None:
         target = setup.target
-        return cls(target.head, target, setup.options.adaptive) if target.head else None
+        if not isinstance(target.head, HeadRunner):
+            return None
+        return cls(target.head, target, setup.options.adaptive)
 
     def allocate(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
         for index, seq in enumerate(seqs):

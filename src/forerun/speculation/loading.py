@@ -1,18 +1,24 @@
 """Makes the drafters that the options ask for."""
 
+import logging
+import os
+
 from forerun.config import EngineConfig, SpeculativeConfig
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.heads.assistant import AssistantHead, is_assistant
+from forerun.models.heads.blocks.config import block_method
+from forerun.models.heads.blocks.head import BlockHead
 from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
 from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
-from forerun.models.heads.trained import VERSION_KEY, TrainedHead
-from forerun.models.loader import build_model, head_beside, open_checkpoint
+from forerun.models.heads.trained import VERSION_KEY, TrainedBlock, TrainedHead
+from forerun.models.loader import build_model, drafters_beside, head_beside, open_checkpoint
 from forerun.models.model import Model
 from forerun.models.quantized.schemes import refuse_quantized
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
+from forerun.speculation.block import BlockProposer
 from forerun.speculation.cost import ActiveExperts
 from forerun.speculation.draft_model import DraftModelProposer
 from forerun.speculation.forced import GrammarProposer
@@ -32,31 +38,73 @@ PROPOSERS: list[type[Proposer]] = [
     PredictionProposer,
     GrammarProposer,
     HeadProposer,
+    BlockProposer,
     DraftModelProposer,
 ]
 
 DraftSource = Head | tuple[Checkpoint, Model] | None
 
 _FIRST_LAYER = "model.layers.0.input_layernorm.weight"
+_AUTO = "auto"
+
+_log = logging.getLogger("forerun")
 
 
 def find_drafter(
     config: SpeculativeConfig, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
 ) -> DraftSource:
     """The head or the draft model that the options call for, checked against the target."""
-    if not config.model:
-        if not (head := _own_head(config.method, checkpoint, target)):
+    model = config.model
+    if model == _AUTO and not os.path.exists(model):
+        if found := _published(config.method, checkpoint, target, tokenizer):
+            return found
+        model = None
+    if not model:
+        if not (head := _own_head(config.method, checkpoint, target)) and not config.model:
             config.refuse_model_keys()
         return head
-    other = open_checkpoint(config.model)
+    return _named(open_checkpoint(model), config.method, checkpoint, target, tokenizer)
+
+
+def _published(
+    method: str | None, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
+) -> DraftSource:
+    """The best that runs, of the drafters beside the model."""
+    for filename, open_file in drafters_beside(checkpoint, method):
+        try:
+            found = _named(open_file(), method, checkpoint, target, tokenizer)
+        except ModelError as error:
+            _log.warning("passing over the drafter %s: %s", filename, error)
+            continue
+        _log.warning("drafting with %s", filename)
+        return found
+    lack = f"no {f'{method} ' if method else ''}drafter that runs is published beside it"
+    checkpoint.require(method in (None, "mtp"), lack)
+    _log.warning("%s: %s; going on with the default drafters", checkpoint.name, lack)
+    return None
+
+
+def _named(
+    other: Checkpoint,
+    asked: str | None,
+    checkpoint: Checkpoint,
+    target: Model,
+    tokenizer: Tokenizer,
+) -> DraftSource:
+    if own := block_method(other):
+        other.require(asked in (None, own), f"this is a block drafter; its method is {own!r}")
+        refuse_quantized(other)
+        is_trained = VERSION_KEY in other.config
+        return TrainedBlock(other, target, checkpoint) if is_trained else BlockHead(other, target)
+    other.require(asked not in ("dflash", "dspark"), "this is not a block drafter")
     if VERSION_KEY in other.config:
-        other.require(config.method in (None, "mtp"), "this is a trained head; its method is 'mtp'")
+        other.require(asked in (None, "mtp"), "this is a trained head; its method is 'mtp'")
         return TrainedHead(other, target, checkpoint)
     if is_assistant(other):
-        other.require(config.method in (None, "mtp"), "this is an assistant; its method is 'mtp'")
+        other.require(asked in (None, "mtp"), "this is an assistant; its method is 'mtp'")
         refuse_quantized(other)
         return AssistantHead(other, target)
-    method = config.method or _recognize(other, target)
+    method = asked or _recognize(other, target)
     if method == "draft_model":
         other.require(not is_eagle3(other), "this is an EAGLE-3 head; its method is 'eagle3'")
         model = build_model(other)

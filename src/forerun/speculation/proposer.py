@@ -101,6 +101,7 @@ class Proposer:
     ngram_sizes: Sequence[int] = ()  # that it looks up in `SequenceView.ngrams`
     runner: PassRunner | None = None  # if it runs passes, as one drafter of an engine may
     relative_size = 0.0  # its cost: the size of its pass over the target's
+    block_rows = 0  # of a sequence's pass, if that one pass gives it a `cursor` for all depths
     needs_prefill = False  # has a cache of its own to fill, and so may fall behind
     chunk_tokens = 1  # the most that it reads in one step
 

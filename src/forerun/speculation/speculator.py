@@ -12,6 +12,7 @@ from forerun.errors import type_and_message
 from forerun.sampling.verify import Draft
 from forerun.speculation.acceptance import Acceptance
 from forerun.speculation.auto_disable import AutoDisable
+from forerun.speculation.block_policy import BlockPolicy
 from forerun.speculation.cost import ActiveExperts, BatchShape, CostCurve
 from forerun.speculation.draft_policy import DraftPolicy
 from forerun.speculation.forced import forced_drafts
@@ -64,7 +65,11 @@ class Speculator:
         self.clock = clock
         self._ceiling = config.num_speculative_tokens or _DEFAULT_CEILING
         self._max_passes = config.num_model_steps or self._ceiling
-        self._policy = DraftPolicy(model, self._max_passes, clock) if model else None
+        self._policy: BlockPolicy | DraftPolicy | None = None
+        if model and model.block_rows:
+            self._policy = BlockPolicy(model, clock)
+        elif model:
+            self._policy = DraftPolicy(model, self._max_passes, clock)
         self.active_experts = active_experts
         self._costs = CostCurve(active_experts)
         self._auto_disable = AutoDisable()

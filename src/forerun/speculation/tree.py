@@ -18,6 +18,10 @@ class Node:
         self.guesses: dict[str, Sequence[Guess]] = {}  # each drafter's, for its children
         self.children: dict[int, Node] | None = None  # until it is opened
 
+    @property
+    def best_rate(self) -> float:
+        return max((child.rate for child in (self.children or {}).values()), default=0.0)
+
 
 class Tree:
     """Drafters that guess the same token share its node."""
@@ -49,6 +53,11 @@ class Tree:
         node.guesses[drafter] = guesses
         if node.children is not None:
             node.children = self._rated_children(node)
+
+    def regrow(self, drafter: str, cursor: Cursor) -> None:
+        """Starts again from the root, with one more drafter."""
+        self.root = Node((), self.root.cursors | {drafter: cursor})
+        self.nodes = {self.root.path: self.root}
 
     def draft(self, chosen: Iterable[Node]) -> Draft:
         """Depth first and best first, so that the likeliest path needs no moving in the cache."""

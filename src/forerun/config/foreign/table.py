@@ -564,6 +564,7 @@ TABLE["speculative_config"] = [
         --max-model-len= --code-revision= --index-share-for-mtp-iteration --draft-load-config=
         --draft-lm-head-quantization= --use-local-argmax-reduction --draft-sample-method=
         --num-speculative-tokens-per-batch-size= --suffix-decoding-corpus-tokens=
+        --dspark-draft-topk=
         --prefill-skip-draft-verification --prefill-context-kv-only --draft-temperature-scale=
         --disable-by-batch-size= --disable-padded-drafter-batch --speculative-token-tree=
         --num-gpu-block-expand-ratio= --num-extra-cache-layer=""",
@@ -579,8 +580,8 @@ TABLE["speculative_config"] = [
         refused("it would change the reply; leave it out"),
     ),
     (
-        "--parallel-drafting --dspark-draft-topk= --xpress-topc= --speculator-options=",
-        refused("this kind of drafter is not supported; use an mtp or eagle3 head"),
+        "--parallel-drafting --xpress-topc= --speculator-options=",
+        refused("this kind of drafter is not supported; use mtp, eagle3, dflash or dspark"),
     ),
     ("--revision= --subfolder=", refused("download the drafter, and give its folder", "main")),
 ]

@@ -30,6 +30,9 @@ _DRAFT_TYPES = {
     "draft-simple": "draft_model",
     "draft-mtp": "mtp",
     "draft-eagle3": "eagle3",
+    "draft-dflash": "dflash",
+    "draft-dflash2": "dflash",
+    "draft-dspark": "dspark",
 }
 
 
@@ -52,6 +55,7 @@ def method(value: Any) -> Outcome:
     name = str(value).lower().removesuffix("_gpu")
     if name.endswith("_mtp"):  # vLLM has a name for each family's head
         name = "mtp"
+    name = "dflash" if name == "dflash2" else name
     if name not in METHODS:
         return Refusal(f"use one of {', '.join(METHODS)}, not {brief(value)}")
     return {"method": name}

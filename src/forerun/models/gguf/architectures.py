@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from forerun.errors import ModelError
-from forerun.models.gguf import families, hybrids, names
+from forerun.models.gguf import drafters, families, hybrids, names
 from forerun.models.gguf.layout import Layout, Placed
 from forerun.models.gguf.metadata import SIGMOID, SOFTMAX, Metadata
 from forerun.models.gguf.names import Names
@@ -33,6 +33,7 @@ class Architecture(NamedTuple):
     has_rope_sections: bool = False
     keeps_mxfp4: bool = False
     is_head: bool = False  # all of whose layers count as nextn_predict_layers
+    own_keys: tuple[str, ...] = ()  # of `_NEUTRAL`, which `own_config` reads
 
 
 def translate(layout: Layout) -> tuple[Architecture, Config]:
@@ -42,10 +43,11 @@ def translate(layout: Layout) -> tuple[Architecture, Config]:
     layout.metadata.only("general.architecture", *_ARCHITECTURES)
     architecture, keys = _ARCHITECTURES[name], layout.metadata.under(name)
     for key, neutral in _NEUTRAL.items():
-        keys.only(key, *neutral)
+        if key not in architecture.own_keys:
+            keys.only(key, *neutral)
     if not architecture.has_rope_sections:
         keys.only("rope.dimension_sections")
-    config = _common(keys, layout, architecture.is_head) | architecture.own_config(keys, layout)
+    config = _common(keys, layout, architecture) | architecture.own_config(keys, layout)
     # Some architectures give these for each layer, or have no use for them.
     if "head_dim" not in config:
         config["head_dim"] = keys.head_dim()
@@ -66,11 +68,15 @@ def translate(layout: Layout) -> tuple[Architecture, Config]:
     return architecture, config
 
 
-def _common(keys: Metadata, layout: Layout, is_head: bool) -> Config:
+def _common(keys: Metadata, layout: Layout, architecture: Architecture) -> Config:
     hidden, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
-    head_layers = 0 if is_head else keys.integer("nextn_predict_layers", 0, least=0)
+    head_layers = 0 if architecture.is_head else keys.integer("nextn_predict_layers", 0, least=0)
+    if architecture.names.is_bare and "token_embd.weight" not in layout.tensors:
+        vocab_size = len(layout.metadata.texts("tokenizer.ggml.tokens"))
+    else:
+        vocab_size = layout.tensor("token_embd.weight").shape[0]
     return {
-        "vocab_size": layout.tensor("token_embd.weight").shape[0],
+        "vocab_size": vocab_size,
         "tie_word_embeddings": "output.weight" not in layout.tensors,
         "hidden_size": hidden,
         "num_hidden_layers": keys.integer("block_count", least=head_layers + 1) - head_layers,
@@ -211,5 +217,16 @@ _ARCHITECTURES = {
     ),
     "gemma4-assistant": Architecture(
         families.gemma4_assistant, Names(names.GEMMA4, outside=names.ASSISTANT), is_head=True
+    ),
+    "eagle3": Architecture(
+        drafters.eagle3,
+        Names(names.EAGLE3_LAYER, outside=names.EAGLE3, is_bare=True),
+        interleaves_heads=True,
+    ),
+    "dflash": Architecture(
+        drafters.dflash,
+        Names(names.DFLASH_LAYER, outside=names.DFLASH, is_bare=True),
+        has_rope_sections=True,
+        own_keys=("attention.causal",),
     ),
 }

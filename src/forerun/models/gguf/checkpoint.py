@@ -59,11 +59,20 @@ class GgufCheckpoint(Checkpoint):
         self._layout = layout = Layout(name, files, filename)
         self._architecture, config = translate(layout)
         super().__init__(_ImpliedFiles(name, layout.metadata, config))
-        self.read_from = files.found
+        self.read_from, self.home = files.found, (files, filename)
         self.has_adapter = files.size(ADAPTER) is not None
         sizes = [(math.prod(each.shape), each.bytes) for each in layout.tensors.values()]
         bits = sum(max(8 * stored, _LEAST_BITS * size) for size, stored in sizes)
         self.least_bits = bits / sum(size for size, _ in sizes)
+
+    @property
+    def has_weights(self) -> bool:
+        return True
+
+    def ids(self, name: str, size: int) -> np.ndarray:
+        """Only `d2t`, which a GGUF holds as ids and a checkpoint as offsets."""
+        self._asked.add(name)
+        return self._layout.peek(name, size).astype(np.int64) - np.arange(size)
 
     def end_of_turn_ids(self, tokenizer_eos: int | None) -> frozenset[int]:
         """The vocabulary's rule is complete, and may leave out the eos token."""

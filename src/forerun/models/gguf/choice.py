@@ -10,6 +10,8 @@ _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.DOTALL)
 # Vision encoders, calibration data and draft heads are published beside a model. As in llama.cpp,
 # capitals within a name, as in Model-MTP-Q8_0, mark a whole model that has the feature.
 _SIDE_FILE = re.compile(r"imatrix|mtp-|(?i:^imatrix|^mtp-|mmproj|eagle3-|dflash-|dspark-)")
+# A block keeps more tokens a step than a head, and DSpark's rows also know the token before them.
+_DRAFTERS = ("dspark", "dflash", "mtp", "eagle3")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d|B?FP?\d\d|[A-Z]{2}FP\d)\w*", re.IGNORECASE)
 
 
@@ -61,6 +63,30 @@ def choices(filenames: Sequence[str]) -> list[str]:
         is_unique = quants and _matches(quants[-1], filenames) == [filename]
         names.append(quants[-1].upper() if is_unique else filename)
     return sorted(names)
+
+
+def drafters(model: str, filenames: Sequence[str], method: str | None) -> list[str]:
+    """The draft heads for the model in this file, the best first: by kind, then by nearness to its
+    folder, and then to its bits. Those in other models' folders are left out."""
+    folders, bits = list(PurePosixPath(model).parents) or [PurePosixPath()], _bits(model)
+    ranked = [
+        (rank, folders.index(path.parent), abs(_bits(name) - bits), name)
+        for name, path in zip(filenames, map(PurePosixPath, filenames), strict=True)
+        if path.parent in folders and name != model and name == parts_of(name)[0]
+        for rank, kind in enumerate(_DRAFTERS)
+        if method in (None, kind) and (f"{kind}-" in path.name or _is_side(path.name, kind))
+    ]
+    return list(dict.fromkeys(entry[-1] for entry in sorted(ranked)))
+
+
+def _is_side(filename: str, kind: str) -> bool:
+    name = filename.lower()
+    return name.startswith("mtp-") if kind == "mtp" else f"{kind}-" in name
+
+
+def _bits(filename: str) -> int:
+    quants = _QUANT.findall(_stem(filename))
+    return int(re.findall(r"\d+", quants[-1])[0]) if quants else 16
 
 
 def _matches(quant: str, filenames: Sequence[str]) -> list[str]:

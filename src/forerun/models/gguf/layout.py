@@ -112,10 +112,11 @@ class Layout:
 
 
 def _type(model: str, tensor: Listed) -> enum.IntEnum:
-    if (kind := readable_type(tensor.type)) is None:
+    kind, holds_ids = readable_type(tensor.type), tensor.name == "d2t"
+    if kind is None or (kind in (Type.I32, Type.I64) and not holds_ids):
         name = name_of(tensor.type)
         raise ModelError(f"{model}: tensor {tensor.name} is {name}, which is not supported")
-    fits = len(tensor.shape) >= (1 if kind in FLOAT_TYPES else 2) and all(tensor.shape)
+    fits = len(tensor.shape) >= (1 if block_of(kind)[0] == 1 else 2) and all(tensor.shape)
     if not fits or tensor.shape[-1] % block_of(kind)[0]:
         raise corrupt(model, f"{kind.name} tensor {tensor.name} has shape {tensor.shape}")
     return kind

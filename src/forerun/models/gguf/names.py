@@ -164,6 +164,37 @@ ASSISTANT = _named(
     },
 ) | {"masked_embedding.token_ordering": "masked_embd_ordering"}
 
+_DRAFTER = {"fc.weight": "fc.weight", "d2t": "d2t"}
+EAGLE3_LAYER = DENSE | ATTENTION_BIASES | MLP_BIASES | {"hidden_norm.weight": "attn_norm_2.weight"}
+EAGLE3 = _DRAFTER | {"input_norm.weight": "enc.output_norm.weight"}
+_CONVOLUTIONS = {"attention_conv": "attn_conv", "mlp_conv": "ffn_conv"}
+DFLASH_LAYER = (
+    DENSE
+    | ATTENTION_BIASES
+    | HEAD_NORMS
+    | {f"{ours}.base_kernel": f"{it}_base" for ours, it in _CONVOLUTIONS.items()}
+    | {
+        f"{ours}.kernel_projection.weight": f"{it}_proj.weight"
+        for ours, it in _CONVOLUTIONS.items()
+    }
+)
+DFLASH = (
+    _DRAFTER
+    | {"confidence_head.proj.bias": "conf_proj.bias"}
+    | _named(
+        "weight",
+        {
+            "hidden_norm": "enc.output_norm",
+            "markov_head.markov_w1": "markov_w1",
+            "markov_head.markov_w2": "markov_w2",
+            "confidence_head.proj": "conf_proj",
+            "candidate_selector.predecessor_codebook": "selector_predecessor",
+            "candidate_selector.successor_codebook": "selector_successor",
+            "candidate_selector.hidden_projection": "selector_hidden",
+        },
+    )
+)
+
 # A GGUF stores Qwen's head as a further layer, under GLM's names.
 _QWEN_MTP = {
     "mtp.fc.": "eh_proj.",
@@ -187,9 +218,12 @@ class Names(NamedTuple):
     fused: Collection[str] = ()  # the fusions of them that a layer may hold instead
     final_norm: str = "output_norm.weight"
     outside: Mapping[str, str] = {}  # its own tensors that belong to no layer
+    is_bare: bool = False  # its checkpoint's names have no "model." before them
 
     def stored_as(self, name: str, depth: int) -> Stored | None:
         """`depth` leaves out the layers of an MTP head."""
+        if self.is_bare and name not in _TABLES and name not in self.outside:
+            name = f"model.{name}"
         if name == "model.norm.weight":
             return Stored(self.final_norm)
         if table := _TABLES.get(name) or self.outside.get(name):

@@ -29,6 +29,8 @@ class Type(enum.IntEnum):
     IQ3_S = 21
     IQ2_S = 22
     IQ4_XS = 23
+    I32 = 26
+    I64 = 27
     IQ1_M = 29
     BF16 = 30
     TQ1_0 = 34
@@ -38,7 +40,7 @@ class Type(enum.IntEnum):
 
 # By the weights in a block, the bytes of each type's.
 _BLOCK_BYTES = {
-    1: {"F32": 4, "F16": 2, "BF16": 2},
+    1: {"F32": 4, "F16": 2, "BF16": 2, "I32": 4, "I64": 8},
     32: {"Q4_0": 18, "Q4_1": 20, "Q5_0": 22, "Q5_1": 24, "Q8_0": 34, "IQ4_NL": 18, "MXFP4": 17},
     256: {"Q2_K": 84, "Q3_K": 110, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "TQ1_0": 54, "TQ2_0": 66}
     | {"IQ1_S": 50, "IQ1_M": 56, "IQ2_XXS": 66, "IQ2_XS": 74, "IQ2_S": 82, "IQ3_XXS": 98}
@@ -49,6 +51,7 @@ _BLOCKS = {
     for weights, sizes in _BLOCK_BYTES.items()
     for name, size in sizes.items()
 }
+_PLAIN: dict[int, str] = {Type.F32: "<f4", Type.I32: "<i4", Type.I64: "<i8"}
 # Layouts for ARM that llama.cpp has dropped, and that many repositories still hold.
 _RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 _NEWER_TYPES = {43: "F8_E4M3"}  # than the gguf package
@@ -85,8 +88,8 @@ def block_of(kind: int) -> tuple[int, int]:
 
 
 def dequantize(blocks: np.ndarray, kind: int) -> np.ndarray:
-    if kind == Type.F32:
-        return blocks.view(np.float32)
+    if kind in _PLAIN:
+        return blocks.view(_PLAIN[kind])
     import gguf
 
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType(kind))

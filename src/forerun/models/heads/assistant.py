@@ -11,7 +11,7 @@ from forerun.models.cache_manager import KVCacheManager
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.gemma4 import Gemma4, Gemma4Layer, read_attention
 from forerun.models.feed_forward import Mlp
-from forerun.models.heads.head import Head
+from forerun.models.heads.head import StateHead
 from forerun.models.model import Model
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
@@ -21,7 +21,7 @@ def is_assistant(settings: Settings) -> bool:
     return "backbone_hidden_size" in settings.config
 
 
-class AssistantHead(Head):
+class AssistantHead(StateHead):
     """Every row of a draft stands where the reply's newest token does, and sees only the cached
     tokens. It learns of its ancestors through the state alone."""
 

@@ -10,13 +10,12 @@ from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
-from forerun.models.heads.head import LayerHead, require_fit
+from forerun.models.heads.head import LayerHead, flattened, require_fit
 from forerun.models.model import Model
 from forerun.models.settings import Settings
 from forerun.models.weights import Weights
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 _CONVERSION = (
     'python -c "import torch, safetensors.torch as st; st.save_file({k: v.contiguous().clone() '
     "for k, v in torch.load('pytorch_model.bin', 'cpu', weights_only=True).items()}, "
@@ -35,7 +34,7 @@ class Eagle3Head(LayerHead):
     method = "eagle3"
 
     def __init__(self, checkpoint: Checkpoint, target: Model) -> None:
-        own = _flattened(checkpoint)
+        own = flattened(checkpoint, "eagle_config", "transformer_layer_config")
         own.only("speculators_model_type", "eagle3")
         own.only("model_type", "llama", "qwen3")
         own.only("num_hidden_layers", 1)
@@ -57,13 +56,13 @@ class Eagle3Head(LayerHead):
             checkpoint, target, AttentionShape(own, _attention(own), target.hidden, epsilon)
         )
         own.require(
-            any(map(checkpoint.files.find, _WEIGHT_FILES)),
+            checkpoint.has_weights,
             "the head has no model.safetensors, and pickles are never loaded. To convert a "
             f"pytorch_model.bin, run this in a local copy of its folder: {_CONVERSION}",
         )
 
     def declare(self, weights: Weights) -> None:
-        stored, target, hidden = self.checkpoint, self.target, self.target.hidden
+        stored, hidden = self.checkpoint, self.target.hidden
         layer = "midlayer" if "midlayer.self_attn.q_proj.weight" in stored else "layers.0"
         tapped = len(self._taps) * hidden
         self._fc = weights.linear({"fc": hidden}, tapped)
@@ -77,19 +76,7 @@ class Eagle3Head(LayerHead):
         self._layer = LlamaLayer(self.attention, self._mlp)
         self._layer.declare(weights, layer, 2 * hidden)
         self._norm = weights.vector("norm.weight", hidden)
-        # Published heads set tie_word_embeddings at random, so only their tensors count.
-        self._embedding, self.output = target.embedding, target.output
-        if "embed_tokens.weight" in stored:
-            self._embedding = weights.embedding("embed_tokens", target.vocab_size, hidden)
-        if "lm_head.weight" in stored or self._vocab_size < target.vocab_size:
-            self.output = weights.output("lm_head", self._vocab_size, hidden)
-        if self._vocab_size < target.vocab_size:
-            offsets = stored.ids("d2t", self._vocab_size)
-            self.target_ids = ids = np.arange(self._vocab_size) + offsets
-            stored.require(
-                ids.min() >= 0 and ids.max() < target.vocab_size,
-                "the head's d2t points outside the model's vocabulary",
-            )
+        self._embedding = self.declare_tables(weights, self._vocab_size)
 
     def state(self, ops: Ops, target_states: Sequence[Tensor]) -> Tensor:
         x = functools.reduce(ops.join, [target_states[tap] for tap in self._taps])
@@ -101,16 +88,6 @@ class Eagle3Head(LayerHead):
         normed = ops.rms_norm(previous, self._state_norm, self.attention.epsilon)
         x = ops.join(self._layer.norm(ops, ops.embed(self._embedding)), normed)
         return x, normed if self._norms_residual else previous
-
-
-def _flattened(settings: Settings) -> Settings:
-    """Both layouts nest some of their settings."""
-    config = settings.config
-    for key in ("eagle_config", "transformer_layer_config"):
-        nested = config.get(key) or {}
-        settings.require(isinstance(nested, dict), f"{key} in config.json must be an object")
-        config = config | nested
-    return Settings(settings.name, config)
 
 
 def _taps(settings: Settings, depth: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What every draft head does: it guesses from a token and the target's state for the one before."""
+"""What every draft head does: it guesses from the target's states, and lives in its pages."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,18 +26,46 @@ def require_fit(own: Settings, target: Model, *other_widths: str) -> None:
         own.require(found == wanted, f"the head's {key} is {found}, and the model's is {wanted}")
 
 
+def flattened(settings: Settings, *keys: str) -> Settings:
+    """With the settings that are nested under these keys."""
+    config = settings.config
+    for key in keys:
+        nested = config.get(key) or {}
+        settings.require(isinstance(nested, dict), f"{key} in config.json must be an object")
+        config = config | nested
+    return Settings(settings.name, config)
+
+
 class Head(ABC):
     method: str
     # `declare` sets these.
     output: Matrix
     target_ids: NDArray[np.int64] | None = None  # of its own vocabulary, if it has one
     common_ids: NDArray[np.int64] | None = None  # of the target's, if it knows which those are
-    hint_centre: Floats | None = None  # if its passes take hints, as `hints` describes
-    cache_spec: KvSpec | None = None  # of its own layer of the cache, if it has one
+    cache_spec: KvSpec | None = None  # of its own layers of the cache, if it has any
+    depth = 1  # those layers
+    optional_operations: Sequence[str] = ()
 
     def __init__(self, checkpoint: Checkpoint, target: Model) -> None:
         self.checkpoint = checkpoint
         self.target = target
+
+    def declare_tables(self, weights: Weights, draft_size: int) -> Matrix:
+        """Sets the output layer, and gives the embedding. Published heads set tie_word_embeddings
+        at random, so a table is the target's unless it is stored."""
+        stored, target, hidden = self.checkpoint, self.target, self.target.hidden
+        embedding, self.output = target.embedding, target.output
+        if "embed_tokens.weight" in stored:
+            embedding = weights.embedding("embed_tokens", target.vocab_size, hidden)
+        if "lm_head.weight" in stored or draft_size < target.vocab_size:
+            self.output = weights.output("lm_head", draft_size, hidden)
+        if draft_size < target.vocab_size:
+            self.target_ids = ids = np.arange(draft_size) + stored.ids("d2t", draft_size)
+            stored.require(
+                ids.min() >= 0 and ids.max() < target.vocab_size,
+                "the head's d2t points outside the model's vocabulary",
+            )
+        return embedding
 
     def is_usable(self) -> bool:
         """Asked once the target is known to fit, since it opens the weights."""
@@ -54,6 +82,12 @@ class Head(ABC):
     @abstractmethod
     def slot_table(self, slots: Sequence[Slot]) -> SlotTable: ...
 
+
+class StateHead(Head):
+    """It guesses one token at a time, from a token and the state for the one before."""
+
+    hint_centre: Floats | None = None  # if its passes take hints, as `hints` describes
+
     def state(self, ops: Ops, target_states: Sequence[Tensor]) -> Tensor:
         """What the head takes from a pass of the target."""
         return target_states[-1]
@@ -67,7 +101,7 @@ class Head(ABC):
         """The state for the next step, and the one for logits."""
 
 
-class LayerHead(Head):
+class LayerHead(StateHead):
     """One layer with its own cache. Its entry for a token is stored in that token's place, so a
     page's hash covers it, and position 0 stays unseen."""
 

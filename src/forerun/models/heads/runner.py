@@ -7,7 +7,7 @@ import numpy as np
 from forerun.backends.contract import Backend, Floats, Links, Logits, Matrix, Ops, Tensor
 from forerun.batch import Slot, SlotTable
 from forerun.models.cache_manager import KVCacheManager
-from forerun.models.heads.head import Head
+from forerun.models.heads.head import StateHead
 from forerun.models.passes import PassRunner
 from forerun.pages import PAGE_TOKENS, PageTable
 
@@ -22,7 +22,9 @@ class HeadRunner(PassRunner):
     hit, a preemption or a pause.
     """
 
-    def __init__(self, head: Head, backend: Backend, kv: KVCacheManager, step_rows: int) -> None:
+    def __init__(
+        self, head: StateHead, backend: Backend, kv: KVCacheManager, step_rows: int
+    ) -> None:
         super().__init__(backend, kv)
         self.head = head
         head.use_cache(kv)

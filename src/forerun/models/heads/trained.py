@@ -10,6 +10,7 @@ from forerun.models.attention import Attention, AttentionShape, read_window
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families.llama import LlamaLayer
 from forerun.models.feed_forward import Mlp
+from forerun.models.heads.blocks.head import BlockHead
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.model import Model, Mtp
 from forerun.models.weights import Weights
@@ -31,15 +32,13 @@ _SAMPLED = 32  # weights from each matrix
 _FLOAT_TOLERANCE, _QUANTIZED_TOLERANCE = 0.005, 0.3
 
 
-class TrainedHead(MtpHead):
-    """MTP's layout with a Llama layer and a hint. Its states are those before the final norm."""
-
-    _passes_on_normed = False
+class _Origin:
+    """Refuses a head that is unfinished, newer, or made for another model."""
 
     def __init__(self, own: Checkpoint, target: Model, target_checkpoint: Checkpoint) -> None:
         version = own.integer(VERSION_KEY)
         own.require(version <= VERSION, f"the head has format {version}, from a newer Forerun")
-        self._target_checkpoint = target_checkpoint
+        self._own, self._target, self._target_checkpoint = own, target, target_checkpoint
         self._made_for = f"this head was made for another model, {brief(own.config.get('target'))}"
         shape = own.integer("hidden_size"), own.integer("vocab_size")
         own.require(shape == (target.hidden, target.vocab_size), self._made_for)
@@ -47,6 +46,34 @@ class TrainedHead(MtpHead):
             own.files.find("model.safetensors"),
             "the head has no weights yet; its train-head command resumes it",
         )
+
+    def check_weights(self) -> None:
+        """A head that was made for an adapter's base still guesses well with the adapter."""
+        from forerun.models.lora.checkpoint import unadapted
+
+        own, target = self._own, self._target_checkpoint
+        found = (fingerprint(it, self._target) for it in (target, unadapted(target)))
+        stored = own.config.get("fingerprint")
+        own.require(any(fingerprint_matches(stored, it) for it in found), self._made_for)
+
+
+class TrainedBlock(BlockHead):
+    def __init__(self, own: Checkpoint, target: Model, target_checkpoint: Checkpoint) -> None:
+        self._origin = _Origin(own, target, target_checkpoint)
+        super().__init__(own, target)
+
+    def is_usable(self) -> bool:
+        self._origin.check_weights()
+        return True
+
+
+class TrainedHead(MtpHead):
+    """MTP's layout with a Llama layer and a hint. Its states are those before the final norm."""
+
+    _passes_on_normed = False
+
+    def __init__(self, own: Checkpoint, target: Model, target_checkpoint: Checkpoint) -> None:
+        self._origin = _Origin(own, target, target_checkpoint)
         mlp = Mlp(own.integer("intermediate_size"))
         mlp.check(own)
         super().__init__(own, target, Mtp(**LAYOUT, feed_forward=mlp))
@@ -55,13 +82,7 @@ class TrainedHead(MtpHead):
         self._layer_type = LlamaLayer
 
     def is_usable(self) -> bool:
-        """A head that was made for an adapter's base still guesses well with the adapter."""
-        from forerun.models.lora.checkpoint import unadapted
-
-        own, target = self.checkpoint, self._target_checkpoint
-        found = (fingerprint(it, self.target) for it in (target, unadapted(target)))
-        stored = own.config.get("fingerprint")
-        own.require(any(fingerprint_matches(stored, it) for it in found), self._made_for)
+        self._origin.check_weights()
         return True
 
     def declare(self, weights: Weights) -> None:

@@ -1,0 +1,1 @@
+"""Block drafters, which guess many tokens in one pass: DFlash, DFlash2 and DSpark."""

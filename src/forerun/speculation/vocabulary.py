@@ -1,0 +1,67 @@
+"""The tokens that a drafter scores."""
+
+from collections.abc import Container, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.backends.contract import Logits, Matrix
+from forerun.speculation.proposer import Guess
+
+_MIN_COMMON = 8192
+_RECENT = 1024
+
+
+class DraftVocabulary:
+    """The common tokens, and rarer ones that the texts at hand have used.
+
+    A BPE vocabulary is numbered roughly by frequency, so the common tokens are the low ids. The
+    output layer is otherwise a fifth to a half of a small model's pass. On SmolLM2 a third of it
+    loses 2 points of acceptance in 74.
+    """
+
+    def __init__(
+        self,
+        output: Matrix,
+        scorable: int,
+        target_size: int,
+        whole: bool,
+        own_ids: NDArray[np.int64] | None = None,
+        common_ids: NDArray[np.int64] | None = None,
+    ) -> None:
+        """`scorable` is the drafter's vocabulary, which may be padded unlike the target's. A head
+        gives `own_ids` if its output layer has only those, or `common_ids` if it counted them."""
+        self._source = output
+        self._target_size = target_size
+        limit = min(scorable, target_size)
+        common = np.arange(max(_MIN_COMMON, limit // 3)) if common_ids is None else common_ids
+        self._is_rare = np.zeros(target_size, bool)
+        self._columns: dict[int, int] = {}
+        self._next = 0
+        self.ids: NDArray[np.int64]  # of the matrix's rows; `target_size` for none
+        if own_ids is not None:
+            self.matrix, self.ids = output, own_ids
+        elif whole or len(common) + _RECENT >= limit:
+            self.matrix, self.ids = output, np.minimum(np.arange(scorable), target_size)
+        else:
+            self.matrix = output.blank(len(common) + _RECENT)
+            self.matrix.copy_rows(0, output, common.tolist())
+            self.ids = np.concatenate([common, np.full(_RECENT, target_size)])
+            self._is_rare[:limit], self._is_rare[common] = True, False
+
+    def own(self, guesses: list[Guess], used: Container[int]) -> list[Guess]:
+        """It is shared, and must not show a request which rare tokens another used."""
+        return [it for it in guesses if not self._is_rare[it[0]] or it[0] in used]
+
+    def add(self, tokens: Iterable[int]) -> None:
+        """Each new token takes the place of the one that was added longest ago."""
+        for token in tokens:
+            if self._is_rare[token] and token not in self._columns:
+                column = len(self.ids) - _RECENT + self._next
+                self._next = (self._next + 1) % _RECENT
+                self._columns.pop(int(self.ids[column]), None)
+                self.ids[column], self._columns[token] = token, column
+                self.matrix.copy_rows(column, self._source, [token])
+
+    def in_target_ids(self, logits: Logits) -> Logits:
+        return logits.spread(self.ids, self._target_size)

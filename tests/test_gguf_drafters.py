@@ -1,0 +1,212 @@
+"""Drafters in llama.cpp's GGUFs, and `--draft auto`."""
+
+import re
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from forerun import LLM, ModelError
+from forerun.models.gguf.choice import drafters
+from harness import engine_of, essence, plain_llm, prompt
+from head_harness import assert_matches, chains, params
+from test_source import NAME, hub  # noqa: F401
+from tiny_blocks import SLIDING, BlockReference, sliding
+from tiny_gguf import Gguf, convert, vocabulary_keys
+from tiny_heads import Eagle3Reference, load_target, reference_logits
+from tiny_models import write_tiny
+
+RENAMES = {
+    r"^hidden_norm|^input_norm": "enc.output_norm",
+    r"^norm": "output_norm",
+    r"^lm_head": "output",
+    r"^embed_tokens": "token_embd",
+    r"^markov_head\.": "",
+    r"^candidate_selector\.([a-z]+)_\w+": r"selector_\1",
+    r"^layers": "blk",
+    r"hidden_norm": "attn_norm_2",
+    r"input_layernorm": "attn_norm",
+    r"post_attention_layernorm": "ffn_norm",
+    r"self_attn\.o_proj": "attn_output",
+    r"self_attn\.(.)_proj": r"attn_\1",
+    r"self_attn\.": "attn_",
+    r"mlp\.(\w+)_proj": r"ffn_\1",
+    r"attention_conv": "attn_conv",
+    r"mlp_conv": "ffn_conv",
+    r"\.base_kernel": "_base",
+    r"\.kernel_projection": "_proj",
+}
+LAYER_KEYS = {
+    "block_count": "num_hidden_layers",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.causal": "is_causal",
+    "rope.freq_base": "rope_theta",
+}
+OPTION_KEYS = {
+    "input_embedding_scale": "embedding_scale",
+    "output_multiplier": "logit_scale",
+}
+
+
+def drafter_gguf(folder, architecture, layer, keys, tensors):
+    own = {key: layer.get(name) for key, name in LAYER_KEYS.items()} | {"context_length": 4096}
+    stored = {}
+    for name, tensor in tensors.items():
+        for pattern, replacement in RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        stored[name] = tensor.numpy()
+    if stored.pop("t2d", None) is not None:
+        stored["d2t"] = stored["d2t"] + np.arange(len(stored["d2t"]))
+    own = {f"{architecture}.{key}": value for key, value in (own | keys).items()}
+    return Gguf(architecture, own | vocabulary_keys(folder, layer["vocab_size"], "gpt-2"), stored)
+
+
+def block_gguf(folder, head):
+    keys = {OPTION_KEYS.get(key, key): value for key, value in head.options.items()}
+    keys["target_layers"], mask = [it + 1 for it in head.taps], keys.pop("mask_token_id")
+    if types := head.layer.get("layer_types"):
+        keys["attention.sliding_window_pattern"] = [it == SLIDING for it in types]
+    model = drafter_gguf(folder, "dflash", head.layer, keys, head.tensors)
+    model.keys["tokenizer.ggml.mask_token_id"] = mask
+    return model
+
+
+def eagle3_gguf(folder, head):
+    tensors = head.tensors()
+    for name in [it for it in tensors if re.search("[qk]_proj", it)]:
+        tensors[name] = tensors[name].unflatten(0, (-1, 2, 8)).transpose(1, 2).flatten(0, 2)
+    keys = {"target_layers": head.taps, "target_hidden_size": 64}
+    keys |= {key: value for key, value in head.options.items() if key.startswith("norm")}
+    return drafter_gguf(folder, "eagle3", head.layer_config, keys, tensors)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_tiny("llama", tmp_path_factory.mktemp("target"), num_hidden_layers=8)
+
+
+@pytest.fixture(scope="module")
+def target(folder):
+    return load_target(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("dflash", {}),
+        ("dflash", {"layer": sliding(attention_bias=True), "taps": [6, 2, 7]}),
+        ("dflash", {"layer": sliding(is_causal=False)}),
+        ("dflash", {"input_embedding_scale": 3.0, "output_multiplier": 0.5}),
+        ("dflash2", {"final_logit_softcapping": 2.0}),
+        ("dspark", {}),
+        ("dspark", {"draft_vocab_size": 200, "sample_from_anchor": False}),
+    ],
+    ids=str,
+)
+def test_a_block_drafter(folder, target, tmp_path, kind, options):
+    head = BlockReference(target, kind, **options)
+    path = block_gguf(folder, head).write(tmp_path / "d.gguf")
+    assert_matches(folder, {"model": path}, head.logits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"draft_vocab_size": 320}, {"norm_before_residual": True, "norm_before_fc": True}],
+    ids=str,
+)
+def test_eagle3(folder, target, tmp_path, options):
+    head = Eagle3Reference(target, **options)
+    path = eagle3_gguf(folder, head).write(tmp_path / "d.gguf")
+    assert_matches(folder, {"model": path}, lambda *it: reference_logits(target, head, *it))
+
+
+@pytest.mark.parametrize("kind", ["dflash2", "dspark"])
+def test_a_quantized_drafter_of_a_gguf(folder, target, tmp_path, kind):
+    model = convert(folder).quantize(Type.Q8_0).write(tmp_path / "m.gguf")
+    rank = {"markov_rank" if kind == "dspark" else "selector_rank": 32}
+    head = block_gguf(folder, BlockReference(target, kind, **rank))
+    head = head.quantize(Type.Q8_0, r"\.weight").write(tmp_path / "d.gguf")
+    results = LLM(model, speculative_config={"model": head, **chains()}).generate(
+        prompt(9), params()
+    )
+    assert results[0].metrics.accepted > 5
+    assert essence(results) == essence(plain_llm(model).generate(prompt(9), params()))
+
+
+def test_a_drafter_is_not_a_model(folder, target, tmp_path):
+    block = block_gguf(folder, BlockReference(target, "dflash"))
+    for model in (block, eagle3_gguf(folder, Eagle3Reference(target))):
+        with pytest.raises(ModelError, match="give it as the drafter of its model"):
+            LLM(model.write(tmp_path / f"{model.architecture}.gguf"))
+
+
+def test_the_order_of_drafters():
+    best_first = [
+        "Q4/dspark-m-BF16.gguf",
+        "dspark-m-Q4_0.gguf",
+        "m-DFlash-Q5_K_M.gguf",
+        "dflash-m-Q8_0-00001-of-00002.gguf",
+        "dflash-m-F16.gguf",
+        "mtp-m-Q4_0.gguf",
+        "eagle3-m-Q4_0.gguf",
+    ]
+    others = ["m-MTP-Q4_0.gguf", "Q8/dspark-m-Q4_0.gguf", "dflash-m-Q8_0-00002-of-00002.gguf"]
+    listing = sorted([model := "Q4/m-Q4_K_M.gguf", *best_first, *others])
+    assert drafters(model, listing, None) == best_first
+    assert drafters(model, listing, "dflash") == best_first[2:5]
+
+
+@pytest.fixture
+def published(hub, folder, target, tmp_path):  # noqa: F811
+    files = {
+        "m-F32.gguf": convert(folder),
+        "dflash-m-F32.gguf": block_gguf(folder, BlockReference(target, "dflash")),
+        "eagle3-m-F32.gguf": eagle3_gguf(folder, Eagle3Reference(target)),
+    }
+    hub.files = {name: it.write(tmp_path / name).read_bytes() for name, it in files.items()}
+    return hub
+
+
+def drafter_of(model, **speculation):
+    llm = LLM(model, speculative_config={"model": "auto", **speculation})
+    assert len(llm.generate(prompt(9), params(max_tokens=4))[0].outputs[0].token_ids) == 4
+    return getattr(engine_of(llm).speculator.model, "name", None)
+
+
+def test_auto_takes_the_best_and_downloads_no_other(published, caplog):
+    assert drafter_of(f"{NAME}:F32") == "dflash"
+    assert caplog.messages == ["drafting with dflash-m-F32.gguf"]
+    assert sorted(published.downloads) == ["dflash-m-F32.gguf", "m-F32.gguf"]
+    assert drafter_of(f"{NAME}:F32", method="eagle3") == "eagle3"
+
+
+def test_auto_finds_its_drafter_again_with_the_hub_down(published):
+    drafter_of(f"{NAME}:F32")
+    published.down = True
+    assert drafter_of(f"{NAME}:F32") == "dflash"
+
+
+def test_auto_passes_over_a_drafter_that_does_not_run(published, folder, target, tmp_path, caplog):
+    wrong = block_gguf(folder, BlockReference(target, "dspark", taps=[3, 20]))
+    published.files["dspark-m-F32.gguf"] = wrong.write(tmp_path / "wrong.gguf").read_bytes()
+    published.files["dspark-m-F16.gguf"] = b"an error page"
+    assert drafter_of(f"{NAME}:F32") == "dflash"
+    assert [it.split()[0] for it in caplog.messages] == ["passing", "passing", "drafting"]
+    assert not [it for it in published.downloads if it == "dspark-m-F32.gguf"]
+
+
+def test_auto_looks_in_a_local_models_folder(published, tmp_path):
+    assert drafter_of(tmp_path / "m-F32.gguf") == "dflash" and not published.requests
+
+
+def test_auto_with_nothing_published(folder, caplog):
+    assert drafter_of(folder) is None
+    assert "going on with the default drafters" in caplog.messages[0]
+    with pytest.raises(ModelError, match="no dspark drafter that runs is published beside it"):
+        drafter_of(folder, method="dspark")
