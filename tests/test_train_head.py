@@ -24,11 +24,13 @@ from forerun.models.heads import hints
 from forerun.training import clock, gathering, shards, trainer
 from forerun.training.author import Author
 from forerun.training.batches import Batch
+from forerun.training.block import BlockNetwork
 from forerun.training.folder import Folder
-from forerun.training.network import Network
+from forerun.training.stepping import SteppingNetwork
 from forerun.training.target import Target
-from harness import engine_of, essence, plain_llm, prompt
-from tiny_heads import edit_config
+from harness import essence, plain_llm, prompt
+from head_harness import ask_head, record_logits
+from tiny_heads import edit_config, load_target
 from tiny_models import FAMILIES, write_tiny, write_tiny_llama
 
 FIXTURE = Path(__file__).parent / "fixtures/head-v1"
@@ -125,52 +127,88 @@ def test_acceptance_rises_and_the_engine_agrees(train, model, tmp_path, time_of_
     np.testing.assert_allclose(*figures(again).T, atol=2)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_engine_runs_what_the_trainer_trained(family, tmp_path, monkeypatch):
-    """Over three steps, on recorded states, and past the head's window."""
-    folder = write_tiny(family, tmp_path / "model")
-    monkeypatch.setattr(
-        gathering, "GREEDY", params := SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
-    )
+def test_a_block_drafter_learns_and_resumes_as_one(train, model, tmp_path, time_of_work):
+    time_of_work.stop_at = 220
+    with pytest.raises(KeyboardInterrupt):
+        train("--kind", "block", minutes=5)
+    assert "holds a head of --kind block" in train("--kind", "mtp", minutes=5).err[-1]
+    assert "--kind" in train("--kind", "tree").err[-1]
+    own, engine = figures(train(minutes=None)).T
+    assert engine[0] > 30 and engine[1] > 1
+    np.testing.assert_allclose(engine, own, atol=2)
+
+    speculation = {"model": tmp_path / "head", "method": "dflash"}
+    LLM(model, speculative_config=speculation)
+    other = write_tiny_llama(tmp_path / "other", num_hidden_layers=1, hidden_size=32, seed=1)
+    with pytest.raises(ModelError, match="made for another model"):
+        LLM(other, speculative_config=speculation)
+
+
+def export_at_random(network_type, folder, head, monkeypatch):
+    """Gives a recorded text, and the trainer's logits for its reply's first three drafts."""
+    params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
+    monkeypatch.setattr(gathering, "GREEDY", params)
     config = EngineConfig(model=str(folder), threads=1, kv_cache_dtype="float32")
-    target, head = Target(config), Folder(tmp_path / "head")
-    settings = target.head_config() | {"sliding_window": 6}
-    network = Network(target, settings, torch.device("cpu"))
-    network.compute_dtype = torch.float32
+    target, head = Target(config), Folder(head)
+    settings = network_type.describe(target) | target.identity() | {"sliding_window": 6}
+    network = network_type(target, settings, torch.device("cpu"))
+    network.compute_dtype, generator = torch.float32, torch.Generator().manual_seed(0)
     for weight in network.weights.values():
-        weight.data = (weight + weight.abs().mean() * torch.randn(weight.shape)).bfloat16().float()
+        noise = (0.02 + weight.abs().mean()) * torch.randn(weight.shape, generator=generator)
+        weight.data = (weight + noise / 2).bfloat16().float()
     with head.locked():
         head.claim(settings)
     gatherer = gathering.Gatherer(config, head, clock.Clock(60))
     ids = np.random.default_rng(0).permutation(target.model.vocab_size).tolist()  # hints for all
-    ids += ids[:9]
-    [sample] = gatherer.held_out([ids], 3)
+    [sample] = gatherer.held_out([ids + ids[:9]], 3)
     shards.add(head, [sample], 0)
     trainer.Trainer(network, shards.find(head), head).export()
-
-    llm = LLM(folder, speculative_config={"model": head.path, "quantization": "none", **CHAINS})
-    drafter, tokens, found = engine_of(llm).speculator.model, sample.tokens.tolist(), []
-    run, guess = drafter.runner.run, drafter.guess
-
-    def noting(slots, hints):
-        found.append((logits := run(slots, hints)).numpy()[0].copy())
-        return logits
-
-    def following_the_reply(wanted):
-        return {reply: [[(tokens[len(ids) + len(found)], 1.0)]] for reply in guess(wanted)}
-
-    monkeypatch.setattr(drafter.runner, "run", noting)
-    monkeypatch.setattr(drafter, "guess", following_the_reply)
-    llm.generate({"prompt_token_ids": ids}, params)
     with torch.no_grad():
-        steps = network(Batch.of([sample], network.device), 3)
-        expected = [network.scorer(slice(None)) @ states[0] for _, states in steps]
-    assert np.ptp(np.subtract(found, expected), axis=1).max() < 0.2  # all logits may shift alike
+        other = sample._replace(tokens=sample.tokens[::-1], written=sample.written - 40)
+        batch = Batch.of([other, sample], network.device)
+        root = batch.starts[1] + sample.written
+        states = [it.states[it.rows == root + at][0] for at, it in enumerate(network(batch, 3))]
+        return sample.tokens.tolist(), (torch.stack(states) @ network.scorer(slice(None)).T).numpy()
+
+
+def differ_by_a_constant(found, expected):
+    return np.ptp(np.subtract(found, expected), axis=1).max() < 0.2
+
+
+@pytest.mark.parametrize("network_type", [SteppingNetwork, BlockNetwork])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_engine_runs_what_the_trainer_trained(family, network_type, tmp_path, monkeypatch):
+    """Over three steps, on recorded states, and past the head's window."""
+    folder, head = write_tiny(family, tmp_path / "model"), tmp_path / "head"
+    text, expected = export_at_random(network_type, folder, head, monkeypatch)
+    llm = LLM(folder, speculative_config={"model": head, "quantization": "none", **CHAINS})
+    seen = record_logits(llm)
+    ask_head(llm, text[:-4], text[-4:-2])
+    assert differ_by_a_constant(list(seen[tuple(text[:-4])].values()), expected)
+
+
+def test_dflashs_own_code_runs_a_trained_block(model, tmp_path, monkeypatch):
+    """Opt-in: see docs/internals/training.md."""
+    package, target = pytest.importorskip("dflash.model"), load_target(model)
+    text, expected = export_at_random(BlockNetwork, model, tmp_path, monkeypatch)
+    theirs = package.DFlashDraftModel.from_pretrained(tmp_path, dtype=torch.float32)
+    block = torch.tensor([[text[-5], *[theirs.mask_token_id] * (theirs.block_size - 1)]])
+    scale = theirs.config.dflash_config["input_embedding_scale"]
+    with torch.no_grad():
+        states = target(torch.tensor([text[:-5]]), output_hidden_states=True).hidden_states
+        final = theirs(
+            torch.arange(len(text) - 5 + theirs.block_size)[None],
+            noise_embedding=target.model.embed_tokens(block) * scale,
+            target_hidden=package.extract_context_feature(states, theirs.target_layer_ids),
+        )
+        assert differ_by_a_constant(target.lm_head(final)[0, 1:4].numpy(), expected)
 
 
 def test_the_gradient_is_that_of_the_loss(model, tmp_path):
     target, folder = Target(EngineConfig(model=str(model))), Folder(tmp_path)
-    network = Network(target, target.head_config(), torch.device("cpu"))
+    network = SteppingNetwork(
+        target, SteppingNetwork.describe(target) | target.identity(), torch.device("cpu")
+    )
     network.compute_dtype = torch.float32
     shard = SimpleNamespace(tokens=np.arange(9))
     guessed, true = torch.randn(2, 300, 32, generator=torch.Generator().manual_seed(0))

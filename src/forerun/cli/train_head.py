@@ -9,7 +9,7 @@ from forerun.cli import interrupts, terminal
 from forerun.cli.prompts import Framing
 from forerun.cli.rows import read_cases
 from forerun.config import EngineConfig, SamplingParams
-from forerun.config.checks import number
+from forerun.config.checks import number, one_of
 from forerun.config.speculative import format_or_none
 from forerun.errors import needing_extra
 
@@ -24,6 +24,12 @@ def train_head(
     output: Annotated[
         Path, typer.Option(metavar="FOLDER", help="A new folder, or one to resume in.")
     ],
+    kind: Annotated[
+        str | None,
+        typer.Option(
+            metavar="mtp|block", help="A token a pass, or DFlash's. [default: as before, or mtp]"
+        ),
+    ] = None,
     minutes: Annotated[
         float | None,
         typer.Option(
@@ -57,10 +63,12 @@ def train_head(
 ) -> None:
     """Train a draft head on the model's own replies, for use with --draft."""
     from forerun.training.clock import Clock
-    from forerun.training.folder import Folder
+    from forerun.training.folder import Folder, kind_of
 
     folder = Folder(output)
-    before = (folder.stored_config() or {}).get("minutes", 60)
+    stored = folder.stored_config() or {}
+    before = stored.get("minutes", 60)
+    kind = one_of("mtp", "block")("--kind", kind_of(stored) if kind is None else kind)
     clock = Clock(60 * number(0.01, 1e6)("--minutes", before if minutes is None else minutes))
     max_bytes = 1e9 * number(0.0001, 1e6)("--max-data-gb", max_data_gb)
     format = format_or_none("--quantization", quantization)
@@ -77,7 +85,7 @@ def train_head(
 
     interrupts.make_catchable()
     try:
-        report = Job(config, folder, clock, note).run(to_learn, to_measure, max_bytes)
+        report = Job(config, folder, clock, note).run(to_learn, to_measure, max_bytes, kind)
     except KeyboardInterrupt:
         terminal.note("stopped; the same command resumes")
         raise

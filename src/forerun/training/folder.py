@@ -20,6 +20,10 @@ class TrainingError(ForerunError):
     """A head cannot be trained as asked."""
 
 
+def kind_of(config: dict[str, Any]) -> str:
+    return "block" if "dflash_config" in config else "mtp"
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -72,6 +76,8 @@ class Folder:
                 f"{self.path} holds a head for another model, {brief(stored.get('target'))}; "
                 "give a new folder"
             )
+        if (kind := kind_of(stored)) != kind_of(config):
+            raise TrainingError(f"{self.path} holds a head of --kind {kind}; give a new folder")
         if not self.is_finished and stored.get("prompts") != config["prompts"]:
             raise TrainingError(f"{self.path} holds a head from other prompts; give a new folder")
 

@@ -15,15 +15,19 @@ from forerun.config import EngineConfig
 from forerun.outputs import DraftCounts
 from forerun.training import shards, verdict
 from forerun.training.acceptance import acceptance, share
+from forerun.training.block import BlockNetwork
 from forerun.training.clock import Clock
 from forerun.training.folder import Folder, TrainingError
 from forerun.training.gathering import HELD_OUT, Gatherer
 from forerun.training.network import Network
 from forerun.training.replies import Sample
+from forerun.training.stepping import SteppingNetwork
 from forerun.training.target import Target
 from forerun.training.trainer import Trainer, saved_seconds
 
 Prompts = Mapping[str, Any]  # by where each came from
+
+_NETWORKS: dict[str, type[Network]] = {"mtp": SteppingNetwork, "block": BlockNetwork}
 
 # Shares of the time.
 _HELD_OUT_SHARE, _FINISHED_SHARE = 0.08, 0.2  # at most; the second if only a verdict is left
@@ -48,24 +52,30 @@ class Job:
         timing = min(_TIMING_SHARE * clock.total, _MAX_TIMING_SECONDS)
         self._closing_seconds = timing + verdict.EXIT_SECONDS
 
-    def run(self, prompts: Prompts, held_out: Prompts, max_bytes: float) -> Report:
-        folder = self._folder
+    def run(
+        self, prompts: Prompts, held_out: Prompts, max_bytes: float, kind: str = "mtp"
+    ) -> Report:
+        folder, network_type = self._folder, _NETWORKS[kind]
         backend = open_backend(self._config.device, self._config.threads)
         device = backend.device if isinstance(backend, DeviceMemory) else torch.device("cpu")
         torch.set_num_threads(self._config.threads or usable_cores())
         prompts, held_out = _set_apart(prompts, held_out)
         target = Target(self._config)
-        config = target.head_config() | {
-            "prompts": _digest(list(prompts.values())),
-            "minutes": self._clock.total / 60,
-        }
+        config = (
+            network_type.describe(target)
+            | target.identity()
+            | {
+                "prompts": _digest(list(prompts.values())),
+                "minutes": self._clock.total / 60,
+            }
+        )
         with folder.locked():
             replies = self._gather(config, prompts, held_out, max_bytes)
             if not folder.is_finished:
-                self._train(Network(target, config, device), replies)
+                self._train(network_type(target, config, device), replies)
             self._note("measuring the head in the engine")
             driver = verdict.load(self._config, folder.path)  # which refuses a damaged head
-            network = Network(target, config, device)
+            network = network_type(target, config, device)
             network.restore(load_file(folder.weights))
             figures = acceptance(network, replies, verdict.DEPTH)
             engine = verdict.measure(driver, self._config, folder.path, replies, self._clock)

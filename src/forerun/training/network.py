@@ -1,7 +1,8 @@
-"""The head in torch, unrolled over several steps as the engine will run it."""
+"""What every kind of head has while it is trained in torch."""
 
 import contextlib
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.models.heads.trained import HINT, HINT_CENTRE, LAYOUT
 from forerun.models.rope import read_rope
 from forerun.training.batches import Batch
 from forerun.training.target import Target
 
-_LAYER = LAYOUT["layer"]
+WINDOW = 512  # a head is never asked to look further back than it was trained to
+COMMON = 8192  # ids that the engine scores, with those that a request holds
 _ROW_MULTIPLE = 128
 
 
@@ -23,14 +24,12 @@ class Step(NamedTuple):
     states: Tensor  # normed, without the target's gains
 
 
-class _Entries(NamedTuple):
-    keys: Tensor
-    values: Tensor
-
-
-class Network:
+class Network(ABC):
     """It reads and guesses the target's last state as normed but not yet scaled, which is far
     better conditioned than the state that the output layer reads."""
+
+    going_on: Sequence[float]  # in training, the share of the drafts that reach each further depth
+    final_norm: str
 
     def __init__(self, target: Target, config: dict[str, Any], device: torch.device) -> None:
         self.device, self.config, hidden = device, config, config["hidden_size"]
@@ -38,16 +37,32 @@ class Network:
         self._embedding = embedding.to(device)
         self.output = self._embedding if output is embedding else output.to(device)
         self._gains = target.weight("model.norm", (hidden,)).to(device) + target.model.norm_offset
-        self._frequencies = torch.tensor(read_rope(config, config["head_dim"]).frequencies).to(
-            device
-        )
-        self._centre = output[: config["draft_vocab_size"]].float().mean(0).to(device)
+        frequencies = read_rope(config, config["head_dim"]).frequencies
+        self._frequencies = torch.tensor(frequencies).to(device)
+        self._centre = output[:COMMON].float().mean(0).to(device)
         self._chooser = torch.Generator().manual_seed(0)
         self.compute_dtype = _fastest_type(device)
         self.weights = {
             name: weight.to(device).requires_grad_()
-            for name, weight in _first_weights(config).items()
+            for name, weight in self._first_weights(torch.Generator().manual_seed(0)).items()
         }
+
+    @classmethod
+    @abstractmethod
+    def describe(cls, target: Target) -> dict[str, Any]:
+        """Its own part of config.json."""
+
+    @abstractmethod
+    def __call__(self, batch: Batch, depth: int, going_on: Sequence[float] = ()) -> Iterator[Step]:
+        """A draft starts at each scored row, and each depth is a step. By default all go on."""
+
+    @abstractmethod
+    def exported(self, likeliest_ids: Tensor) -> dict[str, Tensor]:
+        """As the engine reads them, given the data's ids in order of use."""
+
+    @abstractmethod
+    def _first_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
+        """For a residual stream of unit size. A layer of the target's is no better a start."""
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(
@@ -64,161 +79,84 @@ class Network:
         table = self.output.to(self.compute_dtype)
         return torch.cat([product(it.to(self.compute_dtype), table).argmax(1) for it in slabs])
 
-    def exported(self) -> dict[str, Tensor]:
-        """As the engine reads them."""
-        own, ones = self.weights, torch.ones_like(self._gains)
-        tensors = own | {
-            LAYOUT["embedding_norm"]: ones,
-            LAYOUT["state_norm"]: ones.clone(),
-            LAYOUT["final_norm"]: own[LAYOUT["final_norm"]] * self._gains,
-            HINT_CENTRE: self._centre,
-        }
-        return {
-            f"{name}.weight": it.detach().to("cpu", torch.bfloat16 if it.ndim > 1 else it.dtype)
-            for name, it in tensors.items()
-        }
-
     @torch.no_grad()
     def restore(self, exported: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
-            weight.copy_(exported[f"{name}.weight"])
-        self.weights[LAYOUT["final_norm"]].div_(self._gains).nan_to_num_(0, 0, 0)
+            weight.copy_(exported[_stored_as(name)])
+        self.weights[self.final_norm].div_(self._gains).nan_to_num_(0, 0, 0)
 
-    def __call__(self, batch: Batch, depth: int, going_on: Sequence[float] = ()) -> Iterator[Step]:
-        """A chain starts at each scored row. It sees true entries up to there, and then its own.
-        `going_on` gives the share of the chains that take each further step; all by default."""
-        x = self._inputs(batch.tokens, batch.states.roll(1, 0))
-        true = self._entries(x, batch.positions)
-        roots = rows = batch.scored
-        x, hints = x[rows], self._hints(batch)
-        own: list[_Entries] = []
-        for level in range(depth):
-            attended = self._attend(batch, x, roots, rows, true, own)
-            x = self._finish(x + product(hints[rows], self.weights[HINT]), attended)
-            yield Step(rows, self._norm(x, LAYOUT["final_norm"]))
-            go_on = batch.remaining[rows] > 0
-            if level < len(going_on):
-                lots = torch.rand(len(rows), generator=self._chooser).to(self.device)
-                go_on &= lots < going_on[level]
-            if level == depth - 1 or not go_on.any():
-                return
-            roots, rows = roots[go_on], rows[go_on] + 1
-            x = self._inputs(batch.tokens[rows], x[go_on])
-            own = [_Entries(keys[go_on], values[go_on]) for keys, values in own]
-            own.append(self._entries(x, batch.positions[rows]))
+    def _stored(self, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        scaled = {self.final_norm: self.weights[self.final_norm] * self._gains}
+        return {
+            _stored_as(name): it.detach().to("cpu", torch.bfloat16 if it.ndim > 1 else it.dtype)
+            for name, it in {**self.weights, **scaled, **changes}.items()
+        }
 
-    def _inputs(self, tokens: Tensor, previous: Tensor) -> Tensor:
-        both = torch.cat([self._norm(self._embedding[tokens]), self._norm(previous)], 1)
-        return product(both, self.weights[LAYOUT["projection"]]).float()
+    def _go_on(self, batch: Batch, rows: Tensor, shares: Sequence[float]) -> Tensor:
+        """Which of the drafts that end at these rows take a step more, of the first share."""
+        go_on = batch.remaining[rows] > 0
+        if shares:
+            go_on &= torch.rand(len(rows), generator=self._chooser).to(self.device) < shares[0]
+        return go_on
 
-    def _hints(self, batch: Batch) -> Tensor:
-        ids, which = batch.voted.unique(return_inverse=True)
-        rows = self._norm(self.output[ids] - self._centre)
-        return functional.embedding_bag(
-            which, rows, batch.first_votes, mode="sum", per_sample_weights=batch.shares
+    def _first_layer(self, layer: str, generator: torch.Generator) -> dict[str, Tensor]:
+        config, hidden = self.config, self.config["hidden_size"]
+        queries, keys = (
+            config[f"num_{it}_heads"] * config["head_dim"] for it in ("attention", "key_value")
         )
+        shapes = {
+            "self_attn.q_proj": (queries, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_proj": (config["intermediate_size"], hidden),
+            "mlp.up_proj": (config["intermediate_size"], hidden),
+            "mlp.down_proj": (hidden, config["intermediate_size"]),
+        }
+        weights = {f"{it}_layernorm": torch.ones(hidden) for it in ("input", "post_attention")}
+        for name, shape in shapes.items():
+            size = (0.1 if name.endswith(("o_proj", "down_proj")) else 1) / shape[1] ** 0.5
+            weights[name] = torch.randn(shape, generator=generator) * size
+        return {f"{layer}.{name}": it for name, it in weights.items()}
 
-    def _entries(self, x: Tensor, positions: Tensor) -> _Entries:
-        normed = self._norm(x, f"{_LAYER}.input_layernorm")
-        values = self._linear(normed, "self_attn.v_proj").unflatten(
-            1, (-1, self.config["head_dim"])
-        )
-        return _Entries(self._turned(self._linear(normed, "self_attn.k_proj"), positions), values)
+    def _finish(self, layer: str, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self._linear(attended, f"{layer}.self_attn.o_proj")
+        normed = self._norm(x, f"{layer}.post_attention_layernorm")
+        gates, ups = (self._linear(normed, f"{layer}.mlp.{it}_proj") for it in ("gate", "up"))
+        return x + self._linear(functional.silu(gates) * ups, f"{layer}.mlp.down_proj")
 
-    def _attend(
-        self,
-        batch: Batch,
-        x: Tensor,
-        roots: Tensor,
-        rows: Tensor,
-        true: _Entries,
-        own: list[_Entries],
-    ) -> Tensor:
-        normed = self._norm(x, f"{_LAYER}.input_layernorm")
-        queries = self._turned(self._linear(normed, "self_attn.q_proj"), batch.positions[rows])
-        cuts = torch.searchsorted(roots, roots.new_tensor(batch.starts))
-        counts, lengths = cuts.diff().tolist(), roots.new_tensor(batch.starts).diff().tolist()
-        # Split once: the gradient of each separate slice would be as large as the whole.
-        keys, values = (
-            zip(first.split(lengths), *(it.split(counts) for it in later), strict=True)
-            for first, *later in zip(true, *own, strict=True)
-        )
-        places = (batch.positions[it, None].split(counts) for it in (roots, rows))
-        attended = []
-        for query, key, value, root, place in zip(
-            queries.split(counts), keys, values, *places, strict=True
-        ):
-            if len(query):
-                stored = torch.arange(len(key[0]), device=self.device)
-                seen = (
-                    (stored > 0)
-                    & (stored <= root)
-                    & (stored > place - self.config["sliding_window"])
-                )
-                itself = torch.eye(len(query), dtype=torch.bool, device=self.device)
-                parts = (
-                    it.transpose(0, 1)[None] for it in (query, torch.cat(key), torch.cat(value))
-                )
-                mask = torch.cat([seen, *[itself] * len(own)], 1)
-                result = functional.scaled_dot_product_attention(
-                    next(parts), next(parts), next(parts), mask, enable_gqa=True
-                )
-                attended.append(result[0].transpose(0, 1).flatten(1))
-        return torch.cat(attended)
+    def _heads(self, x: Tensor, name: str) -> Tensor:
+        return torch.unflatten(self._linear(x, name), 1, (-1, self.config["head_dim"]))
 
-    def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self._linear(attended, "self_attn.o_proj")
-        normed = self._norm(x, f"{_LAYER}.post_attention_layernorm")
-        gates, ups = (self._linear(normed, f"mlp.{it}_proj") for it in ("gate", "up"))
-        return x + self._linear(functional.silu(gates) * ups, "mlp.down_proj")
-
-    def _turned(self, x: Tensor, positions: Tensor) -> Tensor:
+    def _turned(self, heads: Tensor, positions: Tensor) -> Tensor:
         angles = positions[:, None, None] * self._frequencies
-        cosines, sines = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        one, other = x.unflatten(1, (-1, self.config["head_dim"])).chunk(2, -1)
+        cosines, sines = angles.cos().to(heads.dtype), angles.sin().to(heads.dtype)
+        one, other = heads.chunk(2, -1)
         return torch.cat([one * cosines - other * sines, other * cosines + one * sines], -1)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
-        return product(x, self.weights[f"{_LAYER}.{name}"])
+        return product(x, self.weights[name], self.weights.get(f"{name}.bias"))
 
     def _norm(self, x: Tensor, name: str | None = None) -> Tensor:
         gains = self.weights[name] if name else None
-        return functional.rms_norm(x.float(), x.shape[1:], gains, self.config["rms_norm_eps"])
+        return functional.rms_norm(x.float(), x.shape[-1:], gains, self.config["rms_norm_eps"])
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor) -> Tensor:
+    """Each has a row of heads for a token."""
+    q, k, v = (it.transpose(0, 1)[None] for it in (queries, keys, values))
+    attended = functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+    return attended[0].transpose(0, 1).flatten(1)
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Padded to few shapes, since oneDNN compiles and keeps a kernel for each that it meets."""
     padded = functional.pad(x, (0, 0, 0, -len(x) % _ROW_MULTIPLE))
-    return functional.linear(padded, weight)[: len(x)]
+    return functional.linear(padded, weight, bias)[: len(x)]
 
 
-def _first_weights(config: dict[str, Any]) -> dict[str, Tensor]:
-    """For a residual stream of unit size. A layer of the target's is no better a start."""
-    hidden, width = config["hidden_size"], config["intermediate_size"]
-    queries, keys = (
-        config[f"num_{it}_heads"] * config["head_dim"] for it in ("attention", "key_value")
-    )
-    shapes = {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (width, hidden),
-        "mlp.up_proj": (width, hidden),
-        "mlp.down_proj": (hidden, width),
-    }
-    weights = {
-        LAYOUT["projection"]: torch.eye(hidden).repeat(1, 2) / 2,
-        HINT: torch.eye(hidden) / 2,
-        LAYOUT["final_norm"]: torch.full((hidden,), 0.7),  # an unsure guess is a short vector
-        f"{_LAYER}.input_layernorm": torch.ones(hidden),
-        f"{_LAYER}.post_attention_layernorm": torch.ones(hidden),
-    }
-    generator = torch.Generator().manual_seed(0)
-    for name, shape in shapes.items():
-        size = (0.1 if name.endswith(("o_proj", "down_proj")) else 1) / shape[1] ** 0.5
-        weights[f"{_LAYER}.{name}"] = torch.randn(shape, generator=generator) * size
-    return weights
+def _stored_as(name: str) -> str:
+    return name if name.endswith(".bias") else f"{name}.weight"
 
 
 def _fastest_type(device: torch.device) -> torch.dtype:

@@ -8,7 +8,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from forerun.models.heads.trained import COMMON_IDS
 from forerun.training.batches import Batch, shuffled
 from forerun.training.clock import Clock
 from forerun.training.folder import Folder, TrainingError
@@ -17,7 +16,6 @@ from forerun.training.network import Network, product
 from forerun.training.replies import Sample
 from forerun.training.shards import Shard
 
-_DEPTH, _GOING_ON = 3, (0.25, 0.6)
 _STATE_WEIGHT = 22.0  # beside the cross-entropy
 _RATE = 0.19  # over the square root of the width
 _WARM_UP_STEPS = 10
@@ -45,9 +43,8 @@ class Trainer:
         self._network, self._shards, self._folder = network, shards, folder
         self._optimizer = Muon(network.weights, network.compute_dtype)
         uses = sum(np.bincount(it.tokens, minlength=len(network.output)) for it in shards)
-        order = torch.tensor(np.argsort(-uses, kind="stable"))
-        self._common = order[: network.config["draft_vocab_size"]].clone()
-        self._ranks = order.argsort().to(network.device)
+        self._likeliest_ids = torch.tensor(np.argsort(-uses, kind="stable"))
+        self._ranks = self._likeliest_ids.argsort().to(network.device)
         if folder.checkpoint.exists():
             with safe_open(folder.checkpoint, "pt") as file, torch.no_grad():
                 self.steps, self.rows = (int(file.metadata()[it]) for it in ("steps", "rows"))
@@ -77,14 +74,15 @@ class Trainer:
         self.export()
 
     def export(self) -> None:
-        tensors = self._network.exported() | {COMMON_IDS: self._common}
+        tensors = self._network.exported(self._likeliest_ids)
         self._folder.write(self._folder.weights, save(tensors))
 
     def _learn(self, samples: Sequence[Sample], rate: float) -> None:
         network = self._network
         batch = Batch.of(samples, network.device)
         with network.precision():
-            rows, guessed = map(torch.cat, zip(*network(batch, _DEPTH, _GOING_ON), strict=True))
+            steps = network(batch, 1 + len(network.going_on), network.going_on)
+            rows, guessed = map(torch.cat, zip(*steps, strict=True))
         guessed.backward(self._gradient(guessed.detach(), batch.states[rows], batch.following))
         if not torch.nn.utils.clip_grad_norm_(network.weights.values(), 1.0).isfinite():
             raise TrainingError("the gradient is not finite; the last checkpoint is whole")
