@@ -113,7 +113,7 @@ def test_trained_heads(tmp_path):
     base, head = TRAINED / "target", shutil.copytree(TRAINED / "head", tmp_path / "head")
     adapter, drafting = write_adapter(base, tmp_path / "adapter"), {"model": head}
     assert engine_of(LLM(base, lora=adapter, speculative_config=drafting)).runner.head
-    own = Target(EngineConfig(model=base, lora=adapter)).head_config()["fingerprint"]
+    own = Target(EngineConfig(model=base, lora=adapter)).identity()["fingerprint"]
     plain = open_checkpoint(str(base))
     assert own != fingerprint(plain, build_model(plain))
     edit_config(head, fingerprint=own)

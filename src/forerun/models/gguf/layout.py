@@ -11,8 +11,8 @@ import numpy as np
 from forerun.errors import ModelError
 from forerun.models.gguf.choice import parts_of
 from forerun.models.gguf.header import MAX_HEADER_BYTES, Header, Listed, corrupt, read_header
+from forerun.models.gguf.types import ID_TYPES, block_of, dequantize, name_of, readable_type
 from forerun.models.gguf.types import Type as Type
-from forerun.models.gguf.types import block_of, dequantize, name_of, readable_type
 from forerun.models.source import ModelFiles
 
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
@@ -112,8 +112,8 @@ class Layout:
 
 
 def _type(model: str, tensor: Listed) -> enum.IntEnum:
-    kind, holds_ids = readable_type(tensor.type), tensor.name == "d2t"
-    if kind is None or (kind in (Type.I32, Type.I64) and not holds_ids):
+    holds_ids = tensor.name == "d2t" and tensor.type in ID_TYPES
+    if (kind := Type(tensor.type) if holds_ids else readable_type(tensor.type)) is None:
         name = name_of(tensor.type)
         raise ModelError(f"{model}: tensor {tensor.name} is {name}, which is not supported")
     fits = len(tensor.shape) >= (1 if block_of(kind)[0] == 1 else 2) and all(tensor.shape)

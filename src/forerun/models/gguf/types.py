@@ -51,6 +51,7 @@ _BLOCKS = {
     for weights, sizes in _BLOCK_BYTES.items()
     for name, size in sizes.items()
 }
+ID_TYPES = Type.I32, Type.I64
 _PLAIN: dict[int, str] = {Type.F32: "<f4", Type.I32: "<i4", Type.I64: "<i8"}
 # Layouts for ARM that llama.cpp has dropped, and that many repositories still hold.
 _RETIRED_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
@@ -59,8 +60,9 @@ _NEWER_TYPES = {43: "F8_E4M3"}  # than the gguf package
 
 @functools.cache
 def readable_type(code: int) -> enum.IntEnum | None:
+    """As a type of weights."""
     if code in _BLOCKS:
-        return Type(code)
+        return None if code in ID_TYPES else Type(code)
     import gguf
 
     try:
