@@ -1,14 +1,17 @@
 """The suffix, recycling and prediction drafters, and the tree that merges guesses."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from forerun import LLM, SamplingParams
 from forerun.config import SpeculativeConfig
+from forerun.sampling.verify import Draft
 from forerun.speculation import recycle, suffix
 from forerun.speculation.acceptance import Acceptance
 from forerun.speculation.prediction import PredictionProposer, index_prediction
+from forerun.speculation.proposer import VerifiedDraft
 from forerun.speculation.suffix import SuffixProposer
 from forerun.speculation.tree import Tree
 from harness import SMOLLM, engine_of, prompt, simulate_time
@@ -123,13 +126,26 @@ def test_recycled_guesses_are_the_targets_runners_up(tiny, monkeypatch):
         speculative_config={"method": "recycle", "adaptive": False, "num_speculative_tokens": 1},
     )
     [drafter] = engine_of(llm).speculator.drafters
-    params = SamplingParams(seed=2, max_tokens=60, ignore_eos=True, logprobs=4, cache_salt="a")
+    params = SamplingParams(seed=2, max_tokens=60, ignore_eos=True, logprobs=6, cache_salt="a")
     [output] = llm.generate(prompt(5), params)[0].outputs
     ranked = sorted(output.logprobs[-1], key=lambda id: output.logprobs[-1][id].rank)
     guessed = tokens_of(drafter.cursor(SequenceView(output.token_ids[:-1], params=params)))
     assert len(guessed) > 1 and guessed == ranked[: len(guessed)]
     assert tokens_of(drafter.cursor(SequenceView(output.token_ids[:-1]))) == []
     assert len(drafter._table) == 30
+
+
+def test_what_followed_wrong_guesses_is_guessed_after_the_true_token():
+    """7 was kept. Then 8 and 9 were guessed, and 5 was drawn."""
+    draft = Draft((1, 7, 8, 9, 6), (-1, 0, 1, 1, 0), ("",) * 5)
+    ranked = [[(7, 0.9)], [(5, 0.5), (9, 0.3), (8, 0.1)], [(20, 0.9)], [(21, 0.6)], [(22, 1.0)]]
+    drafter, seq = recycle.RecycleProposer(), SequenceView([0, 1])
+    logits = SimpleNamespace(guesses=lambda *_: ranked)
+    drafter.learn(VerifiedDraft(seq, draft, 0, (7, 5)), logits)
+    seq.tokens += [7, 5]
+    assert tokens_of(cursor := drafter.cursor(seq)) == [21, 20] and not tokens_of(cursor.after(21))
+    seq.tokens += [3]  # by a step that it did not see
+    assert not tokens_of(drafter.cursor(seq))
 
 
 def test_guesses_of_the_same_token_share_a_node_and_raise_its_chance():
