@@ -79,6 +79,16 @@ def test_the_taps_of_a_config_that_lists_none(folder, target, tmp_path, layers, 
     assert_matches(folder, {"model": tmp_path}, head.logits)
 
 
+def test_an_export_with_older_keys(folder, target, tmp_path):
+    head = BlockReference(target, "dspark", sample_from_anchor=False)
+    ropes = {SLIDING: {"rope_theta": 5000.0}, FULL: {"rope_theta": 9.0}}
+    layer = head.layer | {"rope_parameters": ropes, "rope_theta": 9.0}
+    edit_config(
+        head.write(tmp_path, "speculators"), sample_from_anchor=None, transformer_layer_config=layer
+    )
+    assert_matches(folder, {"model": tmp_path, "method": "dflash"}, head.logits)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_steps_that_keep_some_drafts_and_reject_others(folder, target, tmp_path, kind):
     head = BlockReference(target, kind)

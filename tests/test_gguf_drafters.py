@@ -7,13 +7,14 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from forerun import LLM, ModelError
-from forerun.models.gguf.choice import drafters
+from forerun.models.cache_layout import CacheLayout
+from forerun.models.gguf.choice import choose_drafter, drafters
 from harness import engine_of, essence, plain_llm, prompt
 from head_harness import assert_matches, chains, params
 from test_source import NAME, hub  # noqa: F401
 from tiny_blocks import SLIDING, BlockReference, sliding
 from tiny_gguf import Gguf, convert, vocabulary_keys
-from tiny_heads import Eagle3Reference, load_target, reference_logits
+from tiny_heads import TAPS, Eagle3Reference, load_target, reference_logits, write_with_mtp
 from tiny_models import write_tiny
 
 RENAMES = {
@@ -153,13 +154,14 @@ def test_the_order_of_drafters():
         "m-DFlash-Q5_K_M.gguf",
         "dflash-m-Q8_0-00001-of-00002.gguf",
         "dflash-m-F16.gguf",
+        "dflash-another-Q4_K_M.gguf",
         "mtp-m-Q4_0.gguf",
         "eagle3-m-Q4_0.gguf",
     ]
     others = ["m-MTP-Q4_0.gguf", "Q8/dspark-m-Q4_0.gguf", "dflash-m-Q8_0-00002-of-00002.gguf"]
     listing = sorted([model := "Q4/m-Q4_K_M.gguf", *best_first, *others])
     assert drafters(model, listing, None) == best_first
-    assert drafters(model, listing, "dflash") == best_first[2:5]
+    assert drafters(model, listing, "dflash") == best_first[2:6]
 
 
 @pytest.fixture
@@ -173,8 +175,8 @@ def published(hub, folder, target, tmp_path):  # noqa: F811
     return hub
 
 
-def drafter_of(model, **speculation):
-    llm = LLM(model, speculative_config={"model": "auto", **speculation})
+def drafter_of(target, **speculation):
+    llm = LLM(target, speculative_config={"model": "auto", **speculation})
     assert len(llm.generate(prompt(9), params(max_tokens=4))[0].outputs[0].token_ids) == 4
     return getattr(engine_of(llm).speculator.model, "name", None)
 
@@ -210,3 +212,31 @@ def test_auto_with_nothing_published(folder, caplog):
     assert "going on with the default drafters" in caplog.messages[0]
     with pytest.raises(ModelError, match="no dspark drafter that runs is published beside it"):
         drafter_of(folder, method="dspark")
+
+
+def test_auto_takes_no_whole_model_and_keeps_its_cache(folder, tmp_path, caplog, monkeypatch):
+    model = convert(folder).write(tmp_path / "m-F32.gguf")
+    convert(folder).write(tmp_path / "m-mtp-F16.gguf")
+    shares, fit = [], CacheLayout.fit_pools
+    monkeypatch.setattr(CacheLayout, "fit_pools", lambda *it: shares.extend(it[3:]) or fit(*it))
+    assert drafter_of(model) is None and "it is a whole model" in caplog.messages[0]
+    assert shares == [False]
+
+
+def test_auto_puts_a_models_own_head_between_blocks_and_eagle3(tmp_path):
+    folder = write_with_mtp("glm4_moe", tmp_path / "glm")
+    model, target = convert(folder).write(tmp_path / "m-F32.gguf"), load_target(folder)
+    eagle3_gguf(folder, Eagle3Reference(target, **{TAPS: [0, 1, 2]})).write(
+        tmp_path / "eagle3-m.gguf"
+    )
+    assert (drafter_of(model), drafter_of(model, method="eagle3")) == ("mtp", "eagle3")
+    block_gguf(folder, BlockReference(target, "dflash")).write(tmp_path / "dflash-m.gguf")
+    assert drafter_of(model) == "dflash"
+
+
+def test_llama_cpps_ways_to_name_a_drafter(published):
+    model = f"{NAME}:F32"
+    assert drafter_of(model, model=None, method="dflash") == "dflash"
+    assert drafter_of(model, model=model, method="eagle3") == "eagle3"
+    assert drafter_of(model, model=model) == "draft_model"
+    assert choose_drafter(NAME, "F32", ["m-DFlash-F32.gguf"], None) == "m-DFlash-F32.gguf"

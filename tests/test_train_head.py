@@ -28,7 +28,7 @@ from forerun.training.block import BlockNetwork
 from forerun.training.folder import Folder
 from forerun.training.stepping import SteppingNetwork
 from forerun.training.target import Target
-from harness import essence, plain_llm, prompt
+from harness import engine_of, essence, plain_llm, prompt
 from head_harness import ask_head, record_logits
 from tiny_heads import edit_config, load_target
 from tiny_models import FAMILIES, write_tiny, write_tiny_llama
@@ -138,7 +138,7 @@ def test_a_block_drafter_learns_and_resumes_as_one(train, model, tmp_path, time_
     np.testing.assert_allclose(engine, own, atol=2)
 
     speculation = {"model": tmp_path / "head", "method": "dflash"}
-    LLM(model, speculative_config=speculation)
+    assert engine_of(LLM(model, speculative_config=speculation)).runner.head.head.common_ids.any()
     other = write_tiny_llama(tmp_path / "other", num_hidden_layers=1, hidden_size=32, seed=1)
     with pytest.raises(ModelError, match="made for another model"):
         LLM(other, speculative_config=speculation)

@@ -111,6 +111,7 @@ class BlockReference:
                 "transformer_layer_config": self.layer,
                 "aux_hidden_state_layer_ids": [it + 1 for it in self.taps],
                 "draft_vocab_size": len(self.ids),
+                "sample_from_anchor": self.from_anchor,
                 "sliding_window_non_causal": self.layer.get("is_causal") is False,
             }
         own = self.options | {"target_layer_ids": self.taps}
@@ -130,9 +131,12 @@ class BlockReference:
         """The target's states for all but the newest token, and the block's embeddings."""
         states = self.target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
         ids = [tokens[-1], *[self.options["mask_token_id"]] * (self.options["block_size"] - 1)]
-        table = self.tensors.get("embed_tokens.weight", self.target.get_input_embeddings().weight)
+        usual = self.target.get_input_embeddings()
+        table = self.tensors.get("embed_tokens.weight", usual.weight)
+        is_usual = table is usual.weight and "input_embedding_scale" not in self.options
         scale = self.options.get("input_embedding_scale", 1)
-        return torch.cat([states[it + 1][0] for it in self.taps], -1), table[ids] * scale
+        block = usual(torch.tensor(ids)) if is_usual else table[ids] * scale
+        return torch.cat([states[it + 1][0] for it in self.taps], -1), block
 
     @torch.no_grad()
     def logits(self, tokens, path):

@@ -21,7 +21,8 @@ Method = Literal[
     "naive", "ngram", "suffix", "recycle", "draft_model", "mtp", "eagle3", "dflash", "dspark"
 ]
 METHODS = get_args(Method)
-MODEL_METHODS = ("draft_model", "mtp", "eagle3", "dflash", "dspark")
+BLOCK_METHODS = ("dflash", "dspark")
+MODEL_METHODS = ("draft_model", "mtp", "eagle3", *BLOCK_METHODS)
 ALIASES = {"prompt_lookup_max": "max_ngram_size", "prompt_lookup_min": "min_ngram_size"}
 _MODEL_KEYS = {"quantization": None, "num_model_steps": None, "mtp_strategy": "default"}
 format_or_none = one_of("int8", "int4", "none", wint8="int8", wint4="int4")
@@ -62,7 +63,7 @@ class SpeculativeConfig:
     verify_strategy: Literal["target_match"] = option(_verify_strategy, default="target_match")
 
     def __post_init__(self) -> None:
-        if self.model is None and self.method in MODEL_METHODS and self.method != "mtp":
+        if self.model is None and self.method in ("draft_model", "eagle3"):
             hint = "" if self.method == "draft_model" else "; 'auto' looks beside the target"
             raise OptionError(f"method {self.method!r} needs a model{hint}", "model")
         if self.model and self.method not in (None, *MODEL_METHODS):

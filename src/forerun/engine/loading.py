@@ -41,8 +41,9 @@ def load_engine(
     checkpoint.require(
         not is_assistant(checkpoint), "this is an assistant; give it as the drafter of its model"
     )
+    has_one_layer = checkpoint.config.get("num_hidden_layers", 1) == 1
     checkpoint.require(
-        not (block_method(checkpoint) or is_eagle3(checkpoint)),
+        not (block_method(checkpoint) or (is_eagle3(checkpoint) and has_one_layer)),
         "this is a draft head; give it as the drafter of its model",
     )
     model = build_model(checkpoint)
@@ -50,7 +51,9 @@ def load_engine(
     end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)
     found = find_drafter(config.speculative_config, checkpoint, model, tokenizer)
     head = found if isinstance(found, Head) else None
-    runner = runner_type(checkpoint, model, backend, config, on_load, head)
+    runner = runner_type(
+        checkpoint, model, backend, config, on_load, head, isinstance(found, tuple)
+    )
 
     scheduler = Scheduler(runner.kv, config.max_num_seqs, config.max_num_batched_tokens)
     speculator = load_speculator(found, runner, config, on_load)

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from forerun.models.families import (
     qwen,
 )
 from forerun.models.families.qwen_hybrid import QwenHybrid
-from forerun.models.gguf.choice import choose, drafters, parts_of, unchosen
+from forerun.models.gguf.choice import choose, choose_drafter, drafters, parts_of, unchosen
 from forerun.models.gguf.header import MAGIC
 from forerun.models.model import Model
 from forerun.models.quantized.schemes import refuse_quantized
@@ -34,6 +34,7 @@ _GGUF = ".gguf"
 _HEAD_ON_HUB = re.compile(r"([\w-][\w.-]*/[\w.-]+)/mtp/?")
 
 Family = Callable[[Settings], Model]
+_Pick = Callable[[str, str, Sequence[str]], str]  # a file, from a repository, a QUANT and a listing
 
 _ENTRY_POINTS = "forerun.models"
 # By model_type, which is all that some configs give.
@@ -79,6 +80,10 @@ def open_checkpoint(model: str, revision: str | None = None, lora: str | None = 
     return _adapted(checkpoint, adapter) if adapter else checkpoint
 
 
+def open_drafter(model: str, method: str | None) -> Checkpoint:
+    return _open_model(model, None, pick=partial(choose_drafter, method=method))
+
+
 def head_beside(checkpoint: Checkpoint) -> Checkpoint | None:
     """The MTP head that a Paddle repository keeps in a folder."""
     files = getattr(checkpoint, "head_files", None)
@@ -96,13 +101,15 @@ def drafters_beside(
     ]
 
 
-def _open_model(model: str, revision: str | None, is_base: bool = False) -> Checkpoint:
+def _open_model(
+    model: str, revision: str | None, is_base: bool = False, pick: _Pick = choose
+) -> Checkpoint:
     path = Path(os.path.expanduser(model))
     if os.path.isfile(path):
         return _open_file(model, path.absolute(), revision)
     place, _, quant = model.rpartition(":")
     if place and quant and not os.path.isdir(path) and not os.path.isabs(quant):
-        return _open_quant(model, place, quant, revision)
+        return _open_quant(model, place, quant, revision, pick)
     if model.lower().endswith(_GGUF) and not os.path.isdir(path):
         raise ModelError(f"{model}: no such file; for one on the hub, write owner/repo:QUANT")
     if (head := _HEAD_ON_HUB.fullmatch(model)) and not os.path.exists(head[1]):
@@ -188,9 +195,11 @@ def _open_file(model: str, path: Path, revision: str | None) -> Checkpoint:
     return _open_gguf(model, files, path.name)
 
 
-def _open_quant(model: str, place: str, quant: str, revision: str | None) -> Checkpoint:
+def _open_quant(
+    model: str, place: str, quant: str, revision: str | None, pick: _Pick
+) -> Checkpoint:
     def needed(files: ModelFiles) -> list[str]:
-        return parts_of(choose(place, quant, files.listing(_GGUF)))
+        return parts_of(pick(place, quant, files.listing(_GGUF)))
 
     files = locate(place, revision, needed)
     return _open_gguf(model, files, needed(files)[0])

@@ -45,6 +45,7 @@ class Runner(PassRunner):
         config: EngineConfig,
         on_load: Progress | None = None,
         head: Head | None = None,
+        has_draft_model: bool | None = None,
     ) -> None:
         self.model = model
         self.backend = backend
@@ -84,7 +85,8 @@ class Runner(PassRunner):
         self.weight_bytes = sum(part.bytes for part in parts)
         self.model_bytes = parts[0].bytes  # without its head
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
-        has_draft_model = bool(config.speculative_config.model) and not head
+        if has_draft_model is None:
+            has_draft_model = bool(config.speculative_config.model) and not head
         mapped = mapped_bytes() if hasattr(model.output, "adopt") else 0  # such as a target's
         pools = layout.fit_pools(self.max_len, self.weight_bytes + mapped, has_draft_model)
         made_from = [(checkpoint, config.quantization)]

@@ -4,6 +4,7 @@ import logging
 import os
 
 from forerun.config import EngineConfig, SpeculativeConfig
+from forerun.config.speculative import BLOCK_METHODS
 from forerun.errors import ModelError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.heads.assistant import AssistantHead, is_assistant
@@ -13,7 +14,7 @@ from forerun.models.heads.eagle3 import Eagle3Head, is_eagle3
 from forerun.models.heads.head import Head, require_fit
 from forerun.models.heads.mtp import MtpHead
 from forerun.models.heads.trained import VERSION_KEY, TrainedBlock, TrainedHead
-from forerun.models.loader import build_model, drafters_beside, head_beside, open_checkpoint
+from forerun.models.loader import build_model, drafters_beside, head_beside, open_drafter
 from forerun.models.model import Model
 from forerun.models.quantized.schemes import refuse_quantized
 from forerun.models.runner import Runner
@@ -54,34 +55,39 @@ def find_drafter(
     config: SpeculativeConfig, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
 ) -> DraftSource:
     """The head or the draft model that the options call for, checked against the target."""
-    model = config.model
-    if model == _AUTO and not os.path.exists(model):
-        if found := _published(config.method, checkpoint, target, tokenizer):
-            return found
-        model = None
-    if not model:
-        if not (head := _own_head(config.method, checkpoint, target)) and not config.model:
-            config.refuse_model_keys()
-        return head
-    return _named(open_checkpoint(model), config.method, checkpoint, target, tokenizer)
+    model, method = config.model, config.method
+    if (model == _AUTO and not os.path.exists(model)) or (not model and method in BLOCK_METHODS):
+        return _published(method, checkpoint, target, tokenizer)
+    if model:
+        return _named(open_drafter(model, method), method, checkpoint, target, tokenizer)
+    if not (head := _own_head(method, checkpoint, target)):
+        config.refuse_model_keys()
+    return head
 
 
 def _published(
     method: str | None, checkpoint: Checkpoint, target: Model, tokenizer: Tokenizer
-) -> DraftSource:
-    """The best that runs, of the drafters beside the model."""
+) -> Head | None:
+    """The best that fits, of the drafters beside the model and its own head."""
+    has_own = not method and target.mtp and f"{target.mtp.projection}.weight" in checkpoint
     for filename, open_file in drafters_beside(checkpoint, method):
         try:
             found = _named(open_file(), method, checkpoint, target, tokenizer)
+            if not isinstance(found, Head):
+                raise ModelError("it is a whole model")
         except ModelError as error:
             _log.warning("passing over the drafter %s: %s", filename, error)
             continue
-        _log.warning("drafting with %s", filename)
-        return found
+        if isinstance(found, BlockHead) or not has_own:
+            _log.warning("drafting with %s", filename)
+            return found
     lack = f"no {f'{method} ' if method else ''}drafter that runs is published beside it"
     checkpoint.require(method in (None, "mtp"), lack)
-    _log.warning("%s: %s; going on with the default drafters", checkpoint.name, lack)
-    return None
+    if own := _own_head(method, checkpoint, target):
+        _log.warning("drafting with the model's own MTP head")
+    else:
+        _log.warning("%s: %s; going on with the default drafters", checkpoint.name, lack)
+    return own
 
 
 def _named(
@@ -92,11 +98,13 @@ def _named(
     tokenizer: Tokenizer,
 ) -> DraftSource:
     if own := block_method(other):
-        other.require(asked in (None, own), f"this is a block drafter; its method is {own!r}")
+        other.require(
+            asked in (None, own, "dflash"), f"this is a block drafter; its method is {own!r}"
+        )
         refuse_quantized(other)
         is_trained = VERSION_KEY in other.config
         return TrainedBlock(other, target, checkpoint) if is_trained else BlockHead(other, target)
-    other.require(asked not in ("dflash", "dspark"), "this is not a block drafter")
+    other.require(asked not in BLOCK_METHODS, "this is not a block drafter")
     if VERSION_KEY in other.config:
         other.require(asked in (None, "mtp"), "this is a trained head; its method is 'mtp'")
         return TrainedHead(other, target, checkpoint)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from forerun.models.attention import SLIDING
 from forerun.training.batches import Batch
-from forerun.training.network import WINDOW, Network, Step, attend
+from forerun.training.network import COMMON, WINDOW, Network, Step, attend
 from forerun.training.target import Target
 
 _SIZE, _LAYERS = 4, 1
@@ -30,6 +30,8 @@ class BlockNetwork(Network):
             "architectures": ["DFlashDraftModel"],
             "model_type": "qwen3",
             "block_size": _SIZE,
+            "common_vocab_size": min(model.vocab_size, COMMON),
+            "max_position_embeddings": model.max_positions,
             "num_target_layers": model.depth,
             "dflash_config": {
                 "mask_token_id": _MASK,
@@ -72,7 +74,7 @@ class BlockNetwork(Network):
             if len(own):
                 yield Step(roots[own] + level, guessed)
 
-    def exported(self, likeliest_ids: Tensor) -> dict[str, Tensor]:
+    def exported(self) -> dict[str, Tensor]:
         """DFlash reads the last state with its gains."""
         return self._stored({"fc": (self.weights["fc"] / self._gains).nan_to_num(0, 0, 0)})
 

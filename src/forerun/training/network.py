@@ -57,8 +57,8 @@ class Network(ABC):
         """A draft starts at each scored row, and each depth is a step. By default all go on."""
 
     @abstractmethod
-    def exported(self, likeliest_ids: Tensor) -> dict[str, Tensor]:
-        """As the engine reads them, given the data's ids in order of use."""
+    def exported(self) -> dict[str, Tensor]:
+        """As the engine reads them."""
 
     @abstractmethod
     def _first_weights(self, generator: torch.Generator) -> dict[str, Tensor]:

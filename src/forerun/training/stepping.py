@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from forerun.models.heads.trained import ARCHITECTURE, COMMON_IDS, HINT, HINT_CENTRE, LAYOUT
+from forerun.models.heads.trained import ARCHITECTURE, HINT, HINT_CENTRE, LAYOUT
 from forerun.training.batches import Batch
 from forerun.training.network import COMMON, WINDOW, Network, Step, attend
 from forerun.training.target import Target
@@ -59,12 +59,11 @@ class SteppingNetwork(Network):
             own = [_Entries(keys[go_on], values[go_on]) for keys, values in own]
             own.append(self._entries(x, batch.positions[rows]))
 
-    def exported(self, likeliest_ids: Tensor) -> dict[str, Tensor]:
+    def exported(self) -> dict[str, Tensor]:
         norms = {
             LAYOUT[f"{it}_norm"]: torch.ones_like(self._gains) for it in ("embedding", "state")
         }
-        common = likeliest_ids[: self.config["draft_vocab_size"]].clone()
-        return self._stored(norms | {HINT_CENTRE: self._centre}) | {COMMON_IDS: common}
+        return self._stored(norms | {HINT_CENTRE: self._centre})
 
     def _first_weights(self, generator: torch.Generator) -> dict[str, Tensor]:
         hidden = self.config["hidden_size"]

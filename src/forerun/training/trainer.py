@@ -8,11 +8,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from forerun.models.heads.trained import COMMON_IDS
 from forerun.training.batches import Batch, shuffled
 from forerun.training.clock import Clock
 from forerun.training.folder import Folder, TrainingError
 from forerun.training.muon import Muon
-from forerun.training.network import Network, product
+from forerun.training.network import COMMON, Network, product
 from forerun.training.replies import Sample
 from forerun.training.shards import Shard
 
@@ -43,8 +44,9 @@ class Trainer:
         self._network, self._shards, self._folder = network, shards, folder
         self._optimizer = Muon(network.weights, network.compute_dtype)
         uses = sum(np.bincount(it.tokens, minlength=len(network.output)) for it in shards)
-        self._likeliest_ids = torch.tensor(np.argsort(-uses, kind="stable"))
-        self._ranks = self._likeliest_ids.argsort().to(network.device)
+        order = torch.tensor(np.argsort(-uses, kind="stable"))
+        self._common = order[:COMMON].clone()
+        self._ranks = order.argsort().to(network.device)
         if folder.checkpoint.exists():
             with safe_open(folder.checkpoint, "pt") as file, torch.no_grad():
                 self.steps, self.rows = (int(file.metadata()[it]) for it in ("steps", "rows"))
@@ -74,7 +76,7 @@ class Trainer:
         self.export()
 
     def export(self) -> None:
-        tensors = self._network.exported(self._likeliest_ids)
+        tensors = self._network.exported() | {COMMON_IDS: self._common}
         self._folder.write(self._folder.weights, save(tensors))
 
     def _learn(self, samples: Sequence[Sample], rate: float) -> None:

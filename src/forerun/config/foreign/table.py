@@ -579,8 +579,9 @@ TABLE["speculative_config"] = [
         --fly-entropy-threshold= --fly-entropy-top-k=""",
         refused("it would change the reply; leave it out"),
     ),
+    ("--parallel-drafting", ignored("a drafter's own files say whether it guesses a block")),
     (
-        "--parallel-drafting --xpress-topc= --speculator-options=",
+        "--xpress-topc= --speculator-options=",
         refused("this kind of drafter is not supported; use mtp, eagle3, dflash or dspark"),
     ),
     ("--revision= --subfolder=", refused("download the drafter, and give its folder", "main")),

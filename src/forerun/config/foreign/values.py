@@ -68,7 +68,7 @@ def draft_types(value: str) -> Outcome:
         return Refusal(f"use {', '.join(_DRAFT_TYPES)} or an ngram type, not {brief(unknown[0])}")
     if len(types) == 1 and value in _DRAFT_TYPES:
         return {"speculative_config": {"method": _DRAFT_TYPES[value]}}
-    return Notice("lookup drafters run by default, beside any draft model or head")
+    return Notice("lookup drafters run by default, beside any head or --draft, which may be auto")
 
 
 def draft_length(value: Any) -> Outcome:

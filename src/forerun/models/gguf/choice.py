@@ -65,18 +65,38 @@ def choices(filenames: Sequence[str]) -> list[str]:
     return sorted(names)
 
 
+def choose_drafter(
+    repository: str, quant: str, filenames: Sequence[str], method: str | None
+) -> str:
+    """As `choose`, but a side file serves if it is of the kind asked for, or if no model does."""
+    sides = [name for name in drafters("", filenames, method) if _has_quant(name, quant)]
+    if sides and (method or not _matches(quant, filenames)):
+        return sides[0]
+    return choose(repository, quant, filenames)
+
+
 def drafters(model: str, filenames: Sequence[str], method: str | None) -> list[str]:
-    """The draft heads for the model in this file, the best first: by kind, then by nearness to its
-    folder, and then to its bits. Those in other models' folders are left out."""
+    """The draft heads for the model in this file, the best first: by kind, and then by nearness to
+    its folder, its name and its bits. Those in other models' folders are left out."""
     folders, bits = list(PurePosixPath(model).parents) or [PurePosixPath()], _bits(model)
     ranked = [
-        (rank, folders.index(path.parent), abs(_bits(name) - bits), name)
+        (
+            rank,
+            folders.index(path.parent),
+            len(_words(name) ^ _words(model)),
+            abs(_bits(name) - bits),
+            name,
+        )
         for name, path in zip(filenames, map(PurePosixPath, filenames), strict=True)
         if path.parent in folders and name != model and name == parts_of(name)[0]
         for rank, kind in enumerate(_DRAFTERS)
         if method in (None, kind) and (f"{kind}-" in path.name or _is_side(path.name, kind))
     ]
     return list(dict.fromkeys(entry[-1] for entry in sorted(ranked)))
+
+
+def _words(filename: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", _QUANT.sub("", _stem(PurePosixPath(filename).name)).lower()))
 
 
 def _is_side(filename: str, kind: str) -> bool:

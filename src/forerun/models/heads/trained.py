@@ -4,6 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from forerun.backends.contract import Ops, Tensor
 from forerun.config.checks import brief
 from forerun.models.attention import Attention, AttentionShape, read_window
@@ -56,6 +59,12 @@ class _Origin:
         stored = own.config.get("fingerprint")
         own.require(any(fingerprint_matches(stored, it) for it in found), self._made_for)
 
+    def common_ids(self, count_key: str) -> NDArray[np.int64]:
+        own, size = self._own, self._target.vocab_size
+        ids = own.ids(COMMON_IDS, own.integer(count_key, most=size))
+        own.require(ids.min() >= 0 and ids.max() < size, f"{COMMON_IDS} leaves the vocabulary")
+        return ids
+
 
 class TrainedBlock(BlockHead):
     def __init__(self, own: Checkpoint, target: Model, target_checkpoint: Checkpoint) -> None:
@@ -65,6 +74,10 @@ class TrainedBlock(BlockHead):
     def is_usable(self) -> bool:
         self._origin.check_weights()
         return True
+
+    def declare(self, weights: Weights) -> None:
+        self.common_ids = self._origin.common_ids("common_vocab_size")
+        super().declare(weights)
 
 
 class TrainedHead(MtpHead):
@@ -87,11 +100,10 @@ class TrainedHead(MtpHead):
 
     def declare(self, weights: Weights) -> None:
         super().declare(weights)
-        own, size, hidden = self.checkpoint, self.target.vocab_size, self.target.hidden
+        hidden = self.target.hidden
         self._hint = weights.linear({HINT: hidden}, hidden)
         self.hint_centre = weights.vector(f"{HINT_CENTRE}.weight", hidden)
-        self.common_ids = ids = own.ids(COMMON_IDS, own.integer("draft_vocab_size", most=size))
-        own.require(ids.min() >= 0 and ids.max() < size, f"{COMMON_IDS} leaves the vocabulary")
+        self.common_ids = self._origin.common_ids("draft_vocab_size")
 
     def state(self, ops: Ops, target_states: Sequence[Tensor]) -> Tensor:
         return target_states[-2]

@@ -9,6 +9,8 @@ const GUESSES = {
   draft_model: "Guessed by a smaller model",
   mtp: "Guessed by the model's MTP head",
   eagle3: "Guessed by an EAGLE-3 head",
+  dflash: "Guessed by a DFlash block drafter",
+  dspark: "Guessed by a DSpark block drafter",
 };
 
 const counted = (count) => `${count.toLocaleString("en")} token${count === 1 ? "" : "s"}`;

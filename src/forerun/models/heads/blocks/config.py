@@ -21,6 +21,7 @@ _DFLASH2 = {
 _ARCHITECTURES = (
     *("DFlashDraftModel", "DFlashSpeculator", "DFlash2DraftModel"),
     *("Qwen3DSparkModel", "DSparkDraftModel", "DSparkSpeculator"),
+    *("Lfm2DSparkDraftModel", "LingDSparkModel"),
 )
 
 
@@ -44,6 +45,8 @@ class BlockConfig:
     def __init__(self, given: Settings, target: Model) -> None:
         own = flattened(given, "transformer_layer_config", "dflash_config")
         given.only("architectures", *([it] for it in _ARCHITECTURES))
+        if isinstance(rope := own.config.get("rope_parameters"), dict) and SLIDING in rope:
+            own = Settings(own.name, own.config | {"rope_parameters": rope[SLIDING]})
         own.only(_SPECULATORS, "dflash", "dflash2", "dspark")
         own.only("hidden_act", "silu", "swish")
         own.only("markov_head_type", "vanilla")
@@ -59,11 +62,14 @@ class BlockConfig:
 
         self.size = own.integer("block_size", 8 if is_speculators else 16, most=MAX_BLOCK)
         # The first row is the newest token's, and guesses only where each row guesses the next.
-        self.guessed = self.size - (not own.flag("sample_from_anchor", is_dspark))
+        from_anchor = is_dspark and _INPUT_TAPS not in own.config  # as llama.cpp tells them apart
+        self.guessed = self.size - (not own.flag("sample_from_anchor", from_anchor))
         own.require(self.guessed, "a block_size of 1 leaves nothing to guess")
         self.mask_id = own.integer("mask_token_id", least=0, most=target.vocab_size - 1)
         self.vocab_size = own.integer("draft_vocab_size", target.vocab_size, most=target.vocab_size)
         self.embedding_scale = own.number("input_embedding_scale", 1.0)
+        # Gemma scales its embedding, and so do the drafters that DFlash's authors make for it.
+        self.embeds_as_target = not (is_speculators or "input_embedding_scale" in own.config)
         self.logit_scale = own.number("output_multiplier", 1.0)
         self.logit_cap = max(own.number("final_logit_softcapping", 0.0), 0.0)
 

@@ -128,7 +128,9 @@ class BlockHead(Head):
     def forward(self, ops: Ops) -> Tensor:
         """The final states of the rows that guess."""
         config, own = self.config, cast(OptionalOps, ops)
-        x, rotations = ops.embed(self._embedding), config.attention.rotations(ops)
+        is_targets = config.embeds_as_target and self._embedding is self.target.embedding
+        x = self.target.embed(ops) if is_targets else ops.embed(self._embedding)
+        rotations = config.attention.rotations(ops)
         if config.embedding_scale != 1:
             x = own.scale(x, config.embedding_scale)
         for layer, cache in zip(self._layers, self._caches, strict=True):

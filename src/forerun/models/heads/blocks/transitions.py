@@ -51,6 +51,7 @@ def _table(weights: Weights, name: str, rows: int, rank: int) -> NDArray[Any]:
     """In 16 bits unless it is stored in more. Its name may lack the usual suffix."""
     checkpoint, usual = weights.checkpoint, f"{name}.weight"
     stored = checkpoint.tensor(name if name in checkpoint else usual, (rows, rank))
-    if stored.dtype in FLOAT_TYPES:
-        return stored.read(0, rows).copy()
-    return stored.floats(0, rows).astype(np.float16)
+    is_float = stored.dtype in FLOAT_TYPES
+    table = stored.read(0, rows).copy() if is_float else stored.floats(0, rows).astype(np.float16)
+    weights.bytes += table.nbytes
+    return table
