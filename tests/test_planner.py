@@ -77,6 +77,15 @@ def test_the_cost_curve_finds_a_tiles_edge_through_noise_and_drift():
         assert curve.seconds(BatchShape(rows, 0, 0)) == pytest.approx(2 * truth(rows), rel=0.08)
 
 
+@pytest.mark.parametrize("wait", [0, 12])
+def test_a_first_pass_that_waited_for_its_weights_does_not_price_rows(wait):
+    curve = CostCurve()
+    curve.record(BatchShape(40, 0, 0), 2 + wait)
+    for rows in (1, 1, 2, 3, 1):
+        curve.record(BatchShape(rows, 0, 0), 1 + 0.02 * (rows - 1))
+    assert curve.seconds(BatchShape(16, 0, 0)) < (2.2 if wait else 1.6)
+
+
 def test_acceptance_learns_each_drafters_true_rate():
     acceptance, chooser = Acceptance(), random.Random(0)
     guesses = {"boaster": [(1, 0.9)], "modest": [(2, 0.2)]}
@@ -156,7 +165,15 @@ def stranger(tmp_path_factory):
 
 
 def with_model(tiny, small, drafter, **speculation):
-    llm = LLM(tiny, speculative_config={"model": small, "method": "draft_model", **speculation})
+    llm = LLM(
+        tiny,
+        speculative_config={
+            "model": small,
+            "method": "draft_model",
+            "quantization": "int8",
+            **speculation,
+        },
+    )
     return llm, simulate_time(llm, row=0.06, drafter=drafter)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _LEARNING_RATE = 0.1
+_SHORT_PASS = 16  # rows, up to which drafts soon correct a wrong time
 _LONG_PASS = 2.3  # picks for each expert, at which random routing reads 90% of them
 
 
@@ -95,8 +96,9 @@ class CostCurve:
         self._wander = np.zeros_like(self._covariance)  # how the truth may move in one step
         self._noise = _FIRST_NOISE
         self._steps = 0
+        self._first: tuple[BatchShape, float, float] | None = None
         self._suspect_rows = 0  # of a surprising step that no like step has yet cleared
-        self._unit = 0.0  # seconds; set by the first step
+        self._unit = 0.0  # seconds; set by the first step that counts
 
     @property
     def measured(self) -> bool:
@@ -109,8 +111,19 @@ class CostCurve:
         return curve
 
     def record(self, load: BatchShape, seconds: float, experts_read: float = 0) -> None:
+        """A first pass may wait for the weights' pages, and make its rows seem dear for long. So it
+        counts after the second, and only if it was no slower than that one implies."""
         if seconds <= 0:
             return
+        first, self._first = self._first, None
+        if load.rows > _SHORT_PASS and not (first or self._steps):
+            self._first = load, seconds, experts_read
+            return
+        self._update(load, seconds, experts_read)
+        if first and first[1] <= self.seconds(first[0]) * (1 + _UNSURE):
+            self._update(*first)
+
+    def _update(self, load: BatchShape, seconds: float, experts_read: float) -> None:
         features = self._features(load)
         if self._active_experts:
             features[_EXPERTS] = self._active_experts.observe(load.rows, experts_read)
