@@ -237,5 +237,6 @@ def test_an_mtp_head_scores_a_shortlist_of_its_targets_vocabulary(cases, monkeyp
     assert len(seen) > 5
     for tokens, rows in seen.items():
         ask_head(whole, tokens, ())
-        listed = np.isin(np.arange(320), [*range(200), *tokens])
+        listed = np.isfinite(rows[()])
+        assert listed.sum() == 260 and listed[[*range(200), *tokens]].all()
         assert np.array_equal(rows[()], np.where(listed, expected[tokens][()], -np.inf))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from forerun.backends.contract import Logits
+from forerun.backends.contract import Draw, Logits
 from forerun.batch import Slot
 from forerun.models.passes import PassRunner
 from forerun.pages import PageTable
@@ -47,8 +47,8 @@ class AutoregressiveProposer(Proposer):
         slots = {seq: slot for seq, paths in wanted.items() if (slot := self._slot(seq, paths))}
         if not slots:
             return {}
-        logits = self._vocabulary.in_target_ids(self._run(slots, wanted))
-        guesses, first_row = {}, 0
+        logits = self._run(slots, wanted)
+        draws: list[Draw] = []
         for seq, slot in slots.items():
             state, paths = self._states[seq], wanted[seq]
             state.tokens, state.parents = list(slot.tokens), list(slot.parents or ())
@@ -56,15 +56,15 @@ class AutoregressiveProposer(Proposer):
                 zip(paths, range(len(slot.tokens) - len(paths), len(slot.tokens)), strict=True)
             )
             # The target's own noise, filters and penalties make the two agree most often.
-            draws = [
+            draws += [
                 seq.sampler.draw_for(row, seq.seed, seq.tokens, path)
-                for row, path in enumerate(paths, first_row)
+                for row, path in enumerate(paths, len(draws))
             ]
-            guesses[seq] = [
-                self._vocabulary.own(it, state.used) for it in logits.guesses(draws, _GUESSES)
-            ]
-            first_row += len(paths)
-        return guesses
+        found = iter(self._vocabulary.guesses(logits, draws, _GUESSES))
+        return {
+            seq: [self._vocabulary.own(next(found), self._states[seq].used) for _ in wanted[seq]]
+            for seq in slots
+        }
 
     def _note_tokens(self, seq: SequenceView) -> None:
         state = self._states[seq]

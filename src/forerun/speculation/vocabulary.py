@@ -1,11 +1,12 @@
 """The tokens that a drafter scores."""
 
-from collections.abc import Container, Iterable
+from collections import OrderedDict
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.backends.contract import Logits, Matrix
+from forerun.backends.contract import Draw, Logits, Matrix
 from forerun.speculation.proposer import Guess
 
 _MIN_COMMON = 8192
@@ -36,32 +37,44 @@ class DraftVocabulary:
         limit = min(scorable, target_size)
         common = np.arange(max(_MIN_COMMON, limit // 3)) if common_ids is None else common_ids
         self._is_rare = np.zeros(target_size, bool)
-        self._columns: dict[int, int] = {}
-        self._next = 0
+        self._columns: OrderedDict[int, int] = OrderedDict()
         self.ids: NDArray[np.int64]  # of the matrix's rows; `target_size` for none
         if own_ids is not None:
             self.matrix, self.ids = output, own_ids
         elif whole or len(common) + _RECENT >= limit:
             self.matrix, self.ids = output, np.minimum(np.arange(scorable), target_size)
         else:
-            self.matrix = output.blank(len(common) + _RECENT)
-            self.matrix.copy_rows(0, output, common.tolist())
-            self.ids = np.concatenate([common, np.full(_RECENT, target_size)])
             self._is_rare[:limit], self._is_rare[common] = True, False
+            recent = np.flatnonzero(self._is_rare)[:_RECENT]  # a blank row's zero could win
+            self._columns.update((it, at) for at, it in enumerate(recent.tolist(), len(common)))
+            self.ids = np.concatenate([common, recent])
+            self.matrix = output.blank(len(self.ids))
+            self.matrix.copy_rows(0, output, self.ids.tolist())
 
     def own(self, guesses: list[Guess], used: Container[int]) -> list[Guess]:
         """It is shared, and must not show a request which rare tokens another used."""
         return [it for it in guesses if not self._is_rare[it[0]] or it[0] in used]
 
     def add(self, tokens: Iterable[int]) -> None:
-        """Each new token takes the place of the one that was added longest ago."""
+        """Each new token takes the place of the one that was used longest ago."""
         for token in tokens:
-            if self._is_rare[token] and token not in self._columns:
-                column = len(self.ids) - _RECENT + self._next
-                self._next = (self._next + 1) % _RECENT
-                self._columns.pop(int(self.ids[column]), None)
+            if not self._is_rare[token]:
+                continue
+            if token not in self._columns:
+                _, column = self._columns.popitem(last=False)
                 self.ids[column], self._columns[token] = token, column
                 self.matrix.copy_rows(column, self._source, [token])
+            self._columns.move_to_end(token)
+
+    def guesses(self, logits: Logits, draws: Sequence[Draw], count: int) -> list[list[Guess]]:
+        """Noise and penalties go by the target's ids. Without them, the rows need no spreading."""
+        if any(it.filters.temperature or it.adjustments for it in draws):
+            return self.in_target_ids(logits).guesses(draws, count)
+        id_of, size = self.ids.item, self._target_size
+        return [
+            [(id_of(column), chance) for column, chance in row if id_of(column) < size]
+            for row in logits.guesses(draws, count)
+        ]
 
     def in_target_ids(self, logits: Logits) -> Logits:
         return logits.spread(self.ids, self._target_size)
