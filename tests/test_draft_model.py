@@ -65,7 +65,7 @@ def test_a_model_drafting_for_itself_has_every_draft_kept(tiny, format, length, 
 
 
 def test_a_real_model_drafting_for_itself_scores_its_whole_vocabulary():
-    llm = LLM(SMOLLM, quantization="int8", speculative_config=fixed(SMOLLM, 5, None))
+    llm = LLM(SMOLLM, quantization="int8", speculative_config=fixed(SMOLLM, 5, "int8"))
     [result] = llm.generate("Rare minerals include", params(SAMPLED))
     assert result.metrics.drafted == result.metrics.accepted == 35
     assert max(result.outputs[0].token_ids) > 20_000

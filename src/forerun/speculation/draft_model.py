@@ -7,6 +7,7 @@ from typing import Self
 from forerun.batch import MAX_DRAFT_ROWS
 from forerun.config.engine import MAX_CACHE_TOKENS
 from forerun.models.runner import Runner
+from forerun.models.weights import Quantization
 from forerun.speculation.autoregressive import AutoregressiveProposer, DraftState
 from forerun.speculation.proposer import Path, ProposerContext, SequenceView
 from forerun.speculation.vocabulary import DraftVocabulary
@@ -34,10 +35,12 @@ class DraftModelProposer(AutoregressiveProposer):
             return None
         (checkpoint, model), config, target = setup.draft_model, setup.config, setup.target
         quantization, tokens = setup.options.quantization, config.kv_cache_tokens
+        # Where int4 is fitted to the model, it guesses about as well in three quarters of the time.
+        usual: Quantization = "int4" if getattr(target.backend, "weighs_inputs", False) else "int8"
         own = dataclasses.replace(
             config,
             model=checkpoint.files.name,
-            quantization=None if quantization == "none" else quantization or "int8",
+            quantization=None if quantization == "none" else quantization or usual,
             max_model_len=min(target.max_len, model.max_positions),
             kv_cache_tokens=tokens and min(tokens + MAX_DRAFT_ROWS, MAX_CACHE_TOKENS),
         )
