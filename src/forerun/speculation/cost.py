@@ -111,17 +111,19 @@ class CostCurve:
         return curve
 
     def record(self, load: BatchShape, seconds: float, experts_read: float = 0) -> None:
-        """A first pass may wait for the weights' pages, and make its rows seem dear for long. So it
-        counts after the second, and only if it was no slower than that one implies."""
+        """A first pass that must fetch the weights' pages makes rows seem dear for long. So it
+        waits for the second, and counts only if it was no slower than that one implies."""
         if seconds <= 0:
             return
         first, self._first = self._first, None
         if load.rows > _SHORT_PASS and not (first or self._steps):
             self._first = load, seconds, experts_read
             return
-        self._update(load, seconds, experts_read)
-        if first and first[1] <= self.seconds(first[0]) * (1 + _UNSURE):
+        if first and first[1] / self.seconds(first[0]) <= seconds / self.seconds(load) * (
+            1 + _UNSURE
+        ):
             self._update(*first)
+        self._update(load, seconds, experts_read)
 
     def _update(self, load: BatchShape, seconds: float, experts_read: float) -> None:
         features = self._features(load)
