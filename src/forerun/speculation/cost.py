@@ -119,10 +119,11 @@ class CostCurve:
         if load.rows > _SHORT_PASS and not (first or self._steps):
             self._first = load, seconds, experts_read
             return
-        if first and first[1] / self.seconds(first[0]) <= seconds / self.seconds(load) * (
-            1 + _UNSURE
-        ):
-            self._update(*first)
+        if first:
+            first_load, first_seconds, _ = first
+            slowness = seconds / self.seconds(load)
+            if first_seconds / self.seconds(first_load) <= slowness * (1 + _UNSURE):
+                self._update(*first)
         self._update(load, seconds, experts_read)
 
     def _update(self, load: BatchShape, seconds: float, experts_read: float) -> None:
