@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +24,14 @@ _CHUNK = 512
 
 
 class Probe:
-    def __init__(self, model: str, quantization: str | None, threads: int) -> None:
+    def __init__(self, model: str, quantization: str | None, threads: int, **options: Any) -> None:
         self.llm = LLM(
             model,
             quantization=quantization,
             threads=threads,
             speculative_config={"method": "naive"},
             enable_prefix_caching=False,
+            **options,
         )
         self.isa = self.llm.isa
         self._runner = runner = self.llm._driver.engine.runner
@@ -74,6 +76,15 @@ class Probe:
         kv.free(table)
         return seconds
 
+    def task_seconds(self, rows: int, context: int) -> list[tuple[float, list[float]]]:
+        """For a chunk with no logits: each job's serial time, and that of each of its tasks."""
+        table, cpu = self._table_at(context), self._runner.backend._cpu
+        assert self._runner.kv.reserve_pages(table, rows)
+        slot = self._runner.kv.chunk_slot(table, _tokens(rows), 0)
+        cpu.start_timing()
+        self._runner.run([slot])
+        return cpu.stop_timing()
+
     def take_profile(self) -> dict[str, float]:
         """Seconds in each kind of operation since the last call."""
         return dict(self._runner.forward.program.take_profile())
@@ -94,12 +105,19 @@ class Probe:
         return time.perf_counter() - start
 
     def _table_at(self, context: int) -> PageTable:
-        """Pages that were never written all read from one page of zeros, which is too fast."""
+        """Pages that were never written all read from one page of zeros, which is too fast. A
+        long context repeats its first pages, since reading it all would take minutes."""
         if context not in self._tables:
             ids, kv, table = _tokens(context), self._runner.kv, PageTable()
             assert kv.allocate(table, ids)
-            while chunk := ids[table.cached : table.cached + _CHUNK]:
-                self._runner.run([kv.chunk_slot(table, chunk, 0)])
+            can_repeat = not (kv.states or kv.layout.eviction_window)
+            size = 4 * PAGE_TOKENS if can_repeat else _CHUNK
+            while chunk := ids[table.cached : table.cached + size]:
+                if table.cached and can_repeat:
+                    places = range(table.cached, table.cached + len(chunk))
+                    kv._copy(table.entries(range(len(chunk))), table.entries(places))
+                else:
+                    self._runner.run([kv.chunk_slot(table, chunk, 0)])
                 kv.commit(table, ids, range(len(chunk)))
             self._tables[context] = table
         return self._tables[context]

@@ -61,12 +61,13 @@ def main() -> None:
     parser.add_argument("--model", default=model_name("1.7B"))
     parser.add_argument("--quantization", nargs="+", default=list(FORMATS), choices=FORMATS)
     parser.add_argument("--threads", type=int, required=True)
+    parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--depth", type=int, default=128, help="context before a step")
     args = parser.parse_args()
 
     for quantization in args.quantization:
-        probe = Probe(args.model, quantization, args.threads)
+        probe = Probe(args.model, quantization, args.threads, kv_cache_dtype=args.kv_cache_dtype)
         print(f"\n## {args.model}, {quantization}, {probe.isa}, {args.threads} threads")
         measure_shares(probe, args.threads, args.depth, args.rounds)
         time_steps(probe, args.depth, args.rounds)

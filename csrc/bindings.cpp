@@ -178,7 +178,30 @@ void bind_cpu(nb::module_& module) {
           },
           nb::rv_policy::reference);
   module.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
-  nb::class_<Cpu>(module, "Cpu").def(nb::init<const Kernels&, int>());
+  using GivenSeats = std::vector<std::pair<std::vector<int>, int>>;
+  nb::class_<Cpu>(module, "Cpu")
+      .def(
+          "__init__",
+          [](Cpu* cpu, const Kernels& kernels, int threads, const GivenSeats& given) {
+            std::vector<Seat> seats;
+            for (const auto& [processors, node] : given) seats.push_back({processors, node});
+            new (cpu) Cpu(kernels, threads, std::move(seats));
+          },
+          "kernels"_a, "threads"_a, "seats"_a = GivenSeats())
+      .def(
+          "start_timing",
+          [](Cpu& cpu) {
+            std::lock_guard lock(cpu.busy);
+            cpu.pool.start_timing();
+          },
+          nb::call_guard<WithoutGil>())
+      .def(
+          "stop_timing",
+          [](Cpu& cpu) {
+            std::lock_guard lock(cpu.busy);
+            return cpu.pool.stop_timing();
+          },
+          nb::call_guard<WithoutGil>());
 }
 
 void bind_storage(nb::module_& module) {
@@ -296,6 +319,7 @@ void bind_storage(nb::module_& module) {
                  states, log_rows);
            })
       .def("bytes_of", &bytes_of<RecurrentCache>, nb::rv_policy::reference_internal)
+      .def("release", &RecurrentCache::release, nb::call_guard<WithoutGil>())
       .def("replay", [](RecurrentCache& cache, Array<int32_t, 2> steps) {
         const auto given = steps_of(steps);
         WithoutGil released;
@@ -306,6 +330,7 @@ void bind_storage(nb::module_& module) {
       .def(nb::init<std::shared_ptr<Cpu>, Format, int, int, int, int, bool>())
       .def_static("page_bytes", &KvCache::page_bytes)
       .def("bytes_of", &bytes_of<KvCache>, nb::rv_policy::reference_internal)
+      .def("release", &KvCache::release, nb::call_guard<WithoutGil>())
       .def("copy",
            [](KvCache& cache, const std::vector<int32_t>& from, const std::vector<int32_t>& to) {
              require(from.size() == to.size(), "each source needs one target");
@@ -428,33 +453,49 @@ void bind_program(nb::module_& module) {
 }
 
 void bind_sampling(nb::module_& module) {
+  const auto threads = "cpu"_a = nb::none();
   module.def("noise", noise);
   module.def(
       "adjust",
-      [](Array<float, 1> logits, Array<int32_t, 1> bias_ids, Array<float, 1> bias_values,
-         Array<int32_t, 1> history, size_t prompt_length, float repetition, float frequency,
-         float presence, Optional<uint32_t, 1> allowed) {
-        std::vector<float> result = adjust(
-            span_of(logits), {span_of(bias_ids), span_of(bias_values), span_of(history),
-                              prompt_length, repetition, frequency, presence, span_of(allowed)});
-        return nb::ndarray<nb::numpy, float>(result.data(), {result.size()})
-            .cast(nb::rv_policy::copy);
+      [](const Kernels& kernels, Array<float, 1> logits, Array<int32_t, 1> bias_ids,
+         Array<float, 1> bias_values, Array<int32_t, 1> history, size_t prompt_length,
+         float repetition, float frequency, float presence, Optional<uint32_t, 1> allowed,
+         Cpu* cpu) {
+        float* result = new float[logits.size()];
+        const nb::capsule owner(result,
+                                [](void* it) noexcept { delete[] static_cast<float*>(it); });
+        adjust({kernels, cpu}, span_of(logits),
+               {span_of(bias_ids), span_of(bias_values), span_of(history), prompt_length,
+                repetition, frequency, presence, span_of(allowed)},
+               result);
+        return nb::ndarray<nb::numpy, float>(result, {logits.size()}, owner);
       },
-      "logits"_a, "bias_ids"_a, "bias_values"_a, "history"_a, "prompt_length"_a, "repetition"_a,
-      "frequency"_a, "presence"_a, "allowed"_a = nb::none());
-  module.def("draw", [](const Kernels& kernels, Array<float, 1> logits, float temperature,
-                        float min_p, int top_k, float top_p, uint64_t seed, uint64_t position) {
-    return draw(kernels, span_of(logits), {temperature, min_p, top_k, top_p}, seed, position);
-  });
-  module.def("guesses",
-             [](const Kernels& kernels, Array<float, 1> logits, float temperature, float min_p,
-                int top_k, float top_p, uint64_t seed, uint64_t position, int count) {
-               return guesses(kernels, span_of(logits), {temperature, min_p, top_k, top_p}, seed,
-                              position, count);
-             });
-  module.def("logprobs", [](const Kernels& kernels, Array<float, 1> logits, int token, int count) {
-    return logprobs(kernels, span_of(logits), token, count);
-  });
+      "kernels"_a, "logits"_a, "bias_ids"_a, "bias_values"_a, "history"_a, "prompt_length"_a,
+      "repetition"_a, "frequency"_a, "presence"_a, "allowed"_a = nb::none(), threads);
+  module.def(
+      "draw",
+      [](const Kernels& kernels, Array<float, 1> logits, float temperature, float min_p, int top_k,
+         float top_p, uint64_t seed, uint64_t position, Cpu* cpu) {
+        return draw({kernels, cpu}, span_of(logits), {temperature, min_p, top_k, top_p}, seed,
+                    position);
+      },
+      "kernels"_a, "logits"_a, "temperature"_a, "min_p"_a, "top_k"_a, "top_p"_a, "seed"_a,
+      "position"_a, threads);
+  module.def(
+      "guesses",
+      [](const Kernels& kernels, Array<float, 1> logits, float temperature, float min_p, int top_k,
+         float top_p, uint64_t seed, uint64_t position, int count, Cpu* cpu) {
+        return guesses({kernels, cpu}, span_of(logits), {temperature, min_p, top_k, top_p}, seed,
+                       position, count);
+      },
+      "kernels"_a, "logits"_a, "temperature"_a, "min_p"_a, "top_k"_a, "top_p"_a, "seed"_a,
+      "position"_a, "count"_a, threads);
+  module.def(
+      "logprobs",
+      [](const Kernels& kernels, Array<float, 1> logits, int token, int count, Cpu* cpu) {
+        return logprobs({kernels, cpu}, span_of(logits), token, count);
+      },
+      "kernels"_a, "logits"_a, "token"_a, "count"_a, threads);
 }
 
 }  // namespace

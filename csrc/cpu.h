@@ -16,12 +16,15 @@ std::vector<const Kernels*> supported_kernels();
 
 // One instruction set's kernels, with the threads and the scratch memory that run them.
 struct Cpu {
-  Cpu(const Kernels& kernels, int threads) : kernels(kernels), pool(threads) {}
+  Cpu(const Kernels& kernels, int threads, std::vector<Seat> seats)
+      : kernels(kernels), pool(threads, std::move(seats)) {}
+
+  static constexpr int kTaskFloats = 8192;
 
   // Calls `body(row)` for each row. Little work stays on this thread, where it is done sooner.
   template <class Body>
   void for_rows(int rows, int width, const Body& body) {
-    const int rows_per_task = ceil_div(8192, width);
+    const int rows_per_task = ceil_div(kTaskFloats, width);
     pool.run(ceil_div(rows, rows_per_task), [&](int task, int) {
       for (int row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row)
         body(row);

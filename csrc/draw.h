@@ -5,9 +5,15 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels.h"
+#include "cpu.h"
 
 namespace forerun {
+
+// The threads of `cpu` share a row, if it is given and idle.
+struct Drawing {
+  const Kernels& kernels;
+  Cpu* cpu;
+};
 
 // Changes to a row of logits, applied in the order of the members. A ban is never lifted.
 struct Adjustments {
@@ -26,24 +32,25 @@ struct Filters {
   float top_p;
 };
 
-std::vector<float> adjust(std::span<const float> logits, const Adjustments& adjustments);
+void adjust(const Drawing& with, std::span<const float> logits, const Adjustments& adjustments,
+            float* result);
 
 // Gumbel noise, as a function of its three arguments alone.
 double noise(uint64_t seed, uint64_t position, int token);
 
 // The argmax of logits / temperature + noise over the tokens that the filters leave, with ties to
 // the lower id; -1 if the largest logit is not finite.
-int draw(const Kernels& kernels, std::span<const float> logits, const Filters& filters,
-         uint64_t seed, uint64_t position);
+int draw(const Drawing& with, std::span<const float> logits, const Filters& filters, uint64_t seed,
+         uint64_t position);
 
 // The `count` tokens that come nearest to winning that draw, the winner first, each with a rough
 // chance that it would win under a similar model and the same noise.
-std::vector<std::pair<int, float>> guesses(const Kernels& kernels, std::span<const float> logits,
+std::vector<std::pair<int, float>> guesses(const Drawing& with, std::span<const float> logits,
                                            const Filters& filters, uint64_t seed, uint64_t position,
                                            int count);
 
 // (token, logprob, rank) for `token`, and then for the others among the `count` likeliest.
 using Ranked = std::vector<std::tuple<int, float, int>>;
-Ranked logprobs(const Kernels& kernels, std::span<const float> logits, int token, int count);
+Ranked logprobs(const Drawing& with, std::span<const float> logits, int token, int count);
 
 }  // namespace forerun

@@ -16,6 +16,7 @@ constexpr int kMaxTreeRows = 128;
 constexpr int kMaxBlockRows = 96;    // rows in one matrix task
 constexpr int kMaxQueries = 48;      // queries in one attention task
 constexpr int kSegmentTokens = 128;  // keys between two updates of a running softmax
+constexpr int kSpanTokens = 512;     // keys whose softmax starts afresh, so that threads can share
 constexpr int kMaxTaps = 16;         // of a short convolution
 constexpr int kConvChannels = 1024;  // in one task of it
 
@@ -89,7 +90,8 @@ struct LevelRows {
 struct MatrixKernels {
   int group_inputs;  // a multiple of kGroup
   int input_group_bytes;
-  int tile_rows;
+  int tile_rows, tile_panels;
+  bool scales_rows;  // or else a row can be prepared a few groups at a time
   size_t (*panel_bytes)(int groups);
   // These three return false if a weight is not finite. One that is null does not suit the format.
   bool (*pack_strip)(const MatrixView&, int strip, const void* rows, int count, Format source,
@@ -106,7 +108,8 @@ struct MatrixKernels {
 };
 
 // One head of one layer in page 0 of the cache. Keys are [dimension, token], so that a score needs
-// no sum across lanes. Values follow as [dimension / kGroup, token, dimension % kGroup].
+// no sum across lanes. Values follow as [dimension / kGroup, token, dimension % kGroup]. In
+// int8, the largest size in each key and then in each value follows, in float16.
 struct HeadView {
   char* data;
   size_t page_stride;
@@ -131,12 +134,17 @@ struct AttentionTask {
   int tree_depth;
   float scale;
   const float* sinks;  // for each head of the group, or null
-  float* scratch;      // (2 * kMaxQueries + kPageTokens) * padded_dim
+  float* scratch;      // (3 * kMaxQueries + kPageTokens) * padded_dim
+  int first_span, end_span;
+  size_t span_stride;
+  // If given, each span's results go here for `merge`, as [span, query, padded_dim + 2].
+  float* partials;
 };
 
 struct CacheKernels {
   void (*store)(const HeadView&, int entry, const float* key, const float* value);
   void (*attend)(const AttentionTask&);
+  void (*merge)(const AttentionTask&);
 };
 
 enum class Activation { none, sigmoid, silu };
@@ -183,7 +191,7 @@ struct Kernels {
   int lanes;
   MatrixKernels matrix[int(Format::count)];  // by Format
   MatrixKernels long_int8;  // in int8's place, for a matrix whose inputs fill its blocks
-  CacheKernels cache[2];    // Format::f32 and Format::f16
+  CacheKernels cache[3];    // of f32, f16 and int8
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int width,
                    float* output);
   // `input` is `width` gates and then as many values.
@@ -192,6 +200,8 @@ struct Kernels {
   void (*rotate_halves)(float* head, const float* turn, int pairs);
   void (*rotate_neighbours)(float* head, const float* turn, int pairs);
   int (*argmax)(const float* values, int count);
+  // How many leading values, in whole groups, lie below `floor`.
+  int (*skip_below)(const float* values, int count, float floor);
   // Writes exp((value - shift) * scale) for each value, and returns their sum.
   double (*exponentials)(const float* values, int count, float shift, float scale, float* output);
   void (*gate)(const float* input, const float* gates, bool one_gate, Activation, int width,

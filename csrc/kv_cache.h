@@ -28,6 +28,9 @@ class KvCache {
   // Copies entry from[i] to entry to[i] in every layer, in the order given.
   void copy(const int32_t* from, const int32_t* to, size_t count);
 
+  // Gives these pages' memory back to the system, until they are written again.
+  void release(int first, int end);
+
   std::span<uint8_t> bytes_of(int page) const {
     require(page >= 0 && page < pages_, "a page lies outside the cache");
     return {memory_.data<uint8_t>() + page * page_stride_, page_stride_};
@@ -42,6 +45,7 @@ class KvCache {
 
  private:
   HeadView view(int layer, int head) const;
+  const CacheKernels& kernels() const;
 
   std::shared_ptr<Cpu> cpu_;
   Format format_;

@@ -29,6 +29,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs,
   orders_.resize(count);
   blocks_.reserve(bytes());
   view_.blocks = blocks_.data();
+  place_by_seat(cpu_->pool.seats(), view_.blocks, bytes());
 }
 
 void Matrix::require_writable() const {
@@ -114,6 +115,15 @@ void Matrix::adopt(std::span<const uint8_t> packed) {
   std::lock_guard lock(cpu_->busy);
   view_.blocks = const_cast<char*>(reinterpret_cast<const char*>(packed.data()));
   blocks_.discard();
+  if (!spans_nodes(cpu_->pool.seats())) return;
+  // Each thread reads in the share that it will multiply, since only mapped pages can move.
+  constexpr size_t kPiece = 1 << 20, kPage = 4096;
+  cpu_->pool.run(static_cast<int>(ceil_div(bytes(), kPiece)), [&](size_t piece, int) {
+    for (size_t at = piece * kPiece; at < std::min(bytes(), (piece + 1) * kPiece); at += kPage)
+        [[maybe_unused]]
+      const char byte = static_cast<volatile char*>(view_.blocks)[at];
+  });
+  place_by_seat(cpu_->pool.seats(), view_.blocks, bytes());
 }
 
 void Matrix::measure_inputs() {
@@ -222,23 +232,38 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
     float* scales = reinterpret_cast<float*>(cpu_->scratch.data() + tiles * tile_bytes);
     return {cpu_->scratch.data() + first_tile * tile_bytes, scales + size_t(first_tile) * tile};
   };
-  // Whole tiles, since a tile's rows share cache lines.
-  cpu_->for_rows(tiles, tile * inputs(), [&](int index) {
+  // Whole tiles, since a tile's rows share cache lines. Threads left over share each one's groups.
+  constexpr int kPartInputs = 1024;
+  const int spare = std::min(cpu_->pool.threads() / std::max(tiles, 1), inputs() / kPartInputs);
+  const int parts = kernels_.scales_rows || spare <= 2 ? 1 : spare;
+  cpu_->for_rows(tiles * parts, parts > 1 ? Cpu::kTaskFloats : tile * inputs(), [&](int task) {
+    const int index = task / parts, part = task % parts;
     const Block& block = blocks[block_of_tile[index]];
     const int skipped = (index - block.first_tile) * tile;
+    const int first = view_.groups * part / parts, start = first * kernels_.group_inputs;
+    MatrixView own = view_;
+    own.inputs =
+        std::min(inputs(), view_.groups * (part + 1) / parts * kernels_.group_inputs) - start;
+    float unused[kMaxBlockRows];
+    PreparedRows prepared = prepared_from(index);
+    if (part)
+      prepared = {prepared.blocks + size_t(first) * tile * kernels_.input_group_bytes, unused};
     const std::vector<int32_t>& order = orders_[block.expert];
-    std::vector<float> ordered(order.size());
+    std::vector<float> ordered(order.empty() ? 0 : own.inputs);
     for (int row = 0; row < std::min(tile, block.rows - skipped); ++row) {
       const int place = block.first_row + skipped + row;
       const float* source = input + size_t(input_rows ? input_rows[place] : place) * inputs();
-      for (size_t i = 0; i < order.size(); ++i) ordered[i] = source[order[i]];
-      kernels_.prepare_row(view_, order.empty() ? source : ordered.data(), row,
-                           prepared_from(index));
+      for (size_t i = 0; i < ordered.size(); ++i) ordered[i] = source[order[start + i]];
+      kernels_.prepare_row(own, order.empty() ? source + start : ordered.data(), row, prepared);
     }
   });
 
   // Tasks of a few microseconds keep the threads' finishing times close.
-  const int task_panels = static_cast<int>(ceil_div<size_t>(32 << 10, view_.panel_bytes));
+  int task_panels = static_cast<int>(ceil_div<size_t>(32 << 10, view_.panel_bytes));
+  // Whole tiles, unless the rows are too few to gain from that and many threads need tasks.
+  const int wide = kernels_.tile_panels;
+  if (tiles > int(blocks.size()) || int(blocks.size()) * panels_ >= 8 * wide * cpu_->pool.threads())
+    task_panels = ceil_div(task_panels, wide) * wide;
   const int tasks_per_block = ceil_div(panels_, task_panels);
   cpu_->pool.run(int(blocks.size()) * tasks_per_block, [&](int task, int) {
     const Block& block = blocks[task / tasks_per_block];

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include <chrono>
+#include <algorithm>
 
 #include "require.h"
 
@@ -10,9 +10,11 @@ namespace forerun {
 
 namespace {
 
-constexpr uint32_t kOpen = 1u << 31;
+constexpr uint64_t kCountMask = (1 << 24) - 1;  // the bits below a job's number
 // Long enough to bridge the Python between two passes, since waking a thread costs far more.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
+
+constexpr auto kLongShare = std::chrono::microseconds(100);  // beside which looking costs little
 
 // Returns true now and then, after giving the core to any thread that waits for it.
 bool relax(unsigned spins) {
@@ -33,7 +35,9 @@ size_t checked(int threads) {
 
 }  // namespace
 
-Pool::Pool(int threads) : stretches_(checked(threads)), owner_process_(getpid()) {
+Pool::Pool(int threads, std::vector<Seat> seats)
+    : stretches_(checked(threads)), seats_(std::move(seats)), owner_process_(getpid()) {
+  require(seats_.empty() || seats_.size() == stretches_.size(), "each thread needs one seat");
   try {
     for (int thread = 1; thread < threads; ++thread)
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -52,60 +56,105 @@ void Pool::stop() {
     return;
   }
   stopping_ = true;
-  announce();
+  announce(0);
   for (std::thread& worker : workers_) worker.join();
 }
 
-void Pool::announce() {
-  ++job_;
-  if (sleepers_) job_.notify_all();
+void Pool::announce(int tasks) {
+  job_ = (job_.load(std::memory_order_relaxed) | kCountMask) + 1 + tasks;
+  if (sleepers_) ++bell_, bell_.notify_all();
 }
 
 void Pool::run_erased(int tasks, const void* body, Call call) {
-  if (tasks <= 1 || workers_.empty()) {
+  if (timings_ && tasks > 1) return run_timed(tasks, body, call);
+  if (tasks <= 1 || workers_.empty() || uint64_t(tasks) > kCountMask) {
     for (int task = 0; task < tasks; ++task) call(body, task, 0);
     return;
   }
   body_ = body;
   call_ = call;
-  for (int thread = 0; thread < threads(); ++thread) {
-    stretches_[thread].next.store(int64_t{tasks} * thread / threads(), std::memory_order_relaxed);
-    stretches_[thread].end = int64_t{tasks} * (thread + 1) / threads();
-  }
-  door_ |= kOpen;
-  announce();
-  take_tasks(0);
-  door_ &= ~kOpen;
-  for (unsigned spins = 1; door_; ++spins) relax(spins);
+  tasks_given_ += tasks;
+  announce(tasks);
+  const uint64_t job = job_.load(std::memory_order_relaxed);
+  take_share(job, 0);
+  if (all_finished()) return;
+  for (int owner = 1; owner < threads(); ++owner) take_stretch(job, owner, 0);
+  for (unsigned spins = 1; !all_finished(); ++spins) relax(spins);
 }
 
-void Pool::take_tasks(int thread) {
-  for (int offset = 0; offset < threads(); ++offset) {
-    Stretch& stretch = stretches_[(thread + offset) % threads()];
-    while (stretch.next.load(std::memory_order_relaxed) < stretch.end) {
-      const int task = stretch.next.fetch_add(1, std::memory_order_relaxed);
-      if (task < stretch.end) call_(body_, task, thread);
-    }
+bool Pool::all_finished() const {
+  uint64_t total = 0;
+  for (const Stretch& own : stretches_) total += own.finished.load(std::memory_order_acquire);
+  return total == tasks_given_;
+}
+
+void Pool::take_share(uint64_t job, int thread) {
+  const Clock::time_point start = Clock::now();
+  take_stretch(job, thread, thread);
+  const bool is_long = Clock::now() - start > kLongShare;
+  for (int offset = 1; offset < threads(); offset += is_long ? 1 : offset)
+    take_stretch(job, (thread + offset) % threads(), thread);
+}
+
+// A job cannot end while a task of it is taken, so only then are `body_` and `call_` read.
+void Pool::take_stretch(uint64_t job, int owner, int thread) {
+  const uint64_t tasks = job & kCountMask, number = job - tasks;
+  const auto edge = [&](int index) { return ceil_div<uint64_t>(tasks * index, threads()); };
+  const uint64_t first = edge(owner), size = edge(owner + 1) - first;
+  if (!size) return;
+  std::atomic<uint64_t>&taken = stretches_[owner].taken, &finished = stretches_[thread].finished;
+  uint64_t done = 0;
+  for (uint64_t seen = taken.load(std::memory_order_relaxed);;) {
+    // An earlier job's mark counts as none, and a later job's as more than all.
+    const uint64_t count = std::max<int64_t>(seen - number, 0);
+    if (count >= size) break;
+    if (!taken.compare_exchange_weak(seen, number + count + 1, std::memory_order_relaxed)) continue;
+    call_(body_, static_cast<int>(first + count), thread);
+    seen = number + count + 1, ++done;
   }
+  if (done)
+    finished.store(finished.load(std::memory_order_relaxed) + done, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
-  for (uint32_t job = await_job(0); !stopping_; job = await_job(job)) {
-    if (door_++ & kOpen) take_tasks(thread);
-    --door_;
-  }
+  const Pinned pinned = pin(thread);
+  for (uint64_t job = await_job(0); !stopping_; job = await_job(job)) take_share(job, thread);
 }
 
-uint32_t Pool::await_job(uint32_t last_job) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+uint64_t Pool::await_job(uint64_t last_job) {
+  const auto deadline = Clock::now() + kSpinTime;
   for (unsigned spins = 1; job_ == last_job; ++spins) {
-    if (relax(spins) && std::chrono::steady_clock::now() > deadline) {
+    if (relax(spins) && Clock::now() > deadline) {
+      const uint32_t rung = bell_;
       ++sleepers_;
-      job_.wait(last_job);
+      if (job_ == last_job) bell_.wait(rung);
       --sleepers_;
     }
   }
   return job_;
+}
+
+void Pool::start_timing() {
+  timings_.emplace();
+  lap();
+}
+
+Pool::Timings Pool::stop_timing() {
+  require(timings_.has_value(), "the pool is not being timed");
+  timings_->push_back({lap(), {}});
+  return *std::exchange(timings_, std::nullopt);
+}
+
+void Pool::run_timed(int tasks, const void* body, Call call) {
+  const float alone = lap();
+  std::vector<float>& own = timings_->emplace_back(alone, std::vector<float>(tasks)).second;
+  lap();
+  for (int task = 0; task < tasks; ++task) call(body, task, 0), own[task] = lap();
+}
+
+float Pool::lap() {
+  const Clock::time_point now = Clock::now();
+  return std::chrono::duration<float>(now - std::exchange(lap_start_, now)).count();
 }
 
 }  // namespace forerun

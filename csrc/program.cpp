@@ -429,6 +429,7 @@ double Program::run(const Batch& batch, const PassInputs& inputs, float* result,
                     const std::function<void()>& poll) {
   check(batch, inputs);
   std::lock_guard lock(cpu_->busy);
+  const Pinned pinned = cpu_->pool.pin();
   const auto rows_of = [&](const Value& value) {
     return value.only_outputs ? static_cast<int>(batch.output_rows.size()) : batch.tokens;
   };

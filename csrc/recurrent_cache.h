@@ -38,6 +38,14 @@ class RecurrentCache {
     return {state_memory_.data<uint8_t>() + state * bytes, bytes};
   }
 
+  // Gives these states' memory back to the system, until they are written again.
+  void release(int first, int end) {
+    require(first >= 0 && first <= end && end <= states_, "a state lies outside the cache");
+    const size_t bytes = sizeof(float) * state_floats_ * layers_;
+    std::lock_guard lock(cpu_->busy);
+    state_memory_.discard(first * bytes, end * bytes);
+  }
+
   const Cpu& cpu() const { return *cpu_; }
   const RecurrentShape& shape() const { return shape_; }
   int layers() const { return layers_; }

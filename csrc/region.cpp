@@ -1,9 +1,12 @@
 #include "region.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <new>
+
+#include "require.h"
 
 namespace forerun {
 
@@ -29,8 +32,15 @@ void Region::reserve(size_t bytes) {
 #endif
 }
 
-void Region::discard() {
-  if (mapping_) madvise(mapping_, mapped_, MADV_DONTNEED);
+void Region::discard(size_t start, size_t end) {
+  const size_t page = capacity_ >= kHugePage ? kHugePage : sysconf(_SC_PAGESIZE);
+  start = ceil_div(start, page) * page, end = end < capacity_ ? end / page * page : end;
+#ifdef __APPLE__
+  constexpr int kAdvice = MADV_FREE;  // MADV_DONTNEED frees nothing there
+#else
+  constexpr int kAdvice = MADV_DONTNEED;
+#endif
+  if (start < end) madvise(data() + start, end - start, kAdvice);
 }
 
 void Region::release() {

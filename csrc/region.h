@@ -17,7 +17,9 @@ class Region {
   void reserve(size_t bytes);
 
   // Gives back its memory, and keeps its addresses for any view of them.
-  void discard();
+  void discard() { discard(0, capacity_); }
+  // The same for the system's pages that lie wholly in these bytes, which may then hold anything.
+  void discard(size_t start, size_t end);
 
   template <class T = char>
   T* data() const {

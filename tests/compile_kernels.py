@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from forerun.backends.contract import (
+    CacheShape,
     Draw,
     Filters,
     Glu,
@@ -145,6 +146,12 @@ def plan_latent_attention(backend):
     rowwise(backend, forward, 5120)(np.zeros((1, 5120), np.float32))
 
 
+def plan_int8_cache(backend):
+    cache = backend.cache(CacheShape(1, 8, 128), "int8", 2)
+    attend = rowwise(backend, lambda ops, x: ops.attention(x, cache, 0, 0.1), 6144)
+    attend(np.zeros((1, 6144), np.float32))
+
+
 def main():
     capability = int(sys.argv[1])
     compiled = compile_instead_of_running(capability)
@@ -155,6 +162,7 @@ def main():
     plan_the_rest(backend)
     plan_recurrence(backend)
     plan_latent_attention(backend)
+    plan_int8_cache(backend)
     for launch, kernel in compiled.values():
         description = {
             "name": kernel.name,

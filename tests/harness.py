@@ -53,12 +53,12 @@ def simulate_time(llm, row=0.02, drafter=0.05):
     def charge(runner):
         run = runner.run
 
-        def charged(slots):
+        def charged(slots, *more):
             rows = [len(slot.tokens) - slot.held for slot in slots]
             is_target = runner is engine.runner
             clock.now += (1 + clock.row * (sum(rows) - 1)) * (1 if is_target else clock.drafter)
             clock.passes.append(("target" if is_target else "drafter", rows))
-            return run(slots)
+            return run(slots, *more)
 
         runner.run = charged
 

@@ -181,11 +181,19 @@ def test_the_name_of_a_stored_format_gets_a_notice(read, name):
     assert "a checkpoint says how it is quantized" in found.notices[0]
 
 
+@pytest.mark.parametrize("flags", ["--kv-cache-dtype fp8", "-ctk q8_0 -ctv q8_0", "-ctk q8_0"])
+def test_other_8_bit_caches_become_int8_with_a_notice(read, flags):
+    found = read(f"o/m {flags}")
+    assert found.config == config(kv_cache_dtype="int8")
+    [notice] = found.notices
+    assert flags.split()[0] in notice and "both cached in int8" in notice
+
+
 def test_every_refusal_comes_at_once_and_names_what_to_use(forerun):
     refused = [
         ("-tp 2", "--replicas"),
         ("--quantization bitsandbytes", "int4"),
-        ("--kv-cache-dtype fp8", "float16"),
+        ("--kv-cache-dtype nvfp4", "int8"),
         ("--lora-modules a=b c=d", "merge"),
         ("--ssl-keyfile k", "reverse proxy"),
         ("--no-jinja", "--chat-template"),

@@ -68,14 +68,14 @@ def test_noise_is_gumbel_and_independent_along_each_key(axis):
     assert abs(np.corrcoef(noise[1:], noise[:-1])[0, 1]) < 0.02
 
 
-def test_biases_come_before_penalties():
+def test_biases_come_before_penalties(kernels):
     logits = np.array([2, -2, 2, -2, 2, 2], np.float32)
     biases = np.array([4, 5], np.int32), np.array([-4, -np.inf], np.float32)
     history = np.array([0, 1, 2, 2, 2, 3, 4], np.int32)
-    adjusted = _native.adjust(logits, *biases, history, 3, 2.0, 0.25, 0.125)
+    adjusted = _native.adjust(kernels, logits, *biases, history, 3, 2.0, 0.25, 0.125)
     assert adjusted.tolist() == [1, -4, 1 - 0.625, -4.375, -4.375, -np.inf]
     with pytest.raises(ValueError, match="vocabulary"):
-        _native.adjust(logits[:5], *biases, history, 3, 1, 0, 0)
+        _native.adjust(kernels, logits[:5], *biases, history, 3, 1, 0, 0)
 
 
 @pytest.mark.parametrize(("size", "count"), [(1, 0), (3, 9), (1031, 0), (50_000, 20)])
@@ -89,3 +89,25 @@ def test_logprobs_match_the_twin(kernels, size, count):
     np.testing.assert_allclose(
         values, special.log_softmax(logits.astype(float))[list(ids)], atol=3e-6
     )
+
+
+@pytest.mark.parametrize(
+    "filters", [(0, 0, 0, 1), (1.0, 0, 0, 1), (0.8, 0, 50, 1), (1.5, 0, 0, 0.9)]
+)
+def test_threads_share_a_long_row_and_change_nothing(kernels, filters):
+    cpu, size = _native.Cpu(kernels, 3), 3 * 8192 + 5
+    for seed, best in enumerate([0, 8191, 8192, size - 1]):
+        logits = np.random.default_rng(seed).normal(0, 3, size).round(1).astype(np.float32)
+        logits[[best, size - 1]], logits[2 * 8192 : 3 * 8192] = 14, -np.inf
+        expected = twin_draw(logits, *filters, seed, 7) if filters[0] else best
+        assert _native.draw(kernels, logits, *filters, seed, 7, cpu) == expected
+        for call, given in (_native.guesses, (*filters, seed, 7, 6)), (_native.logprobs, (best, 9)):
+            assert call(kernels, logits, *given, cpu) == call(kernels, logits, *given)
+
+
+def test_a_mask_covers_every_chunk(kernels):
+    allowed = np.random.default_rng(0).random(8192 * 2 + 64) < 0.5
+    mask, none = np.packbits(allowed, bitorder="little").view(np.uint32), np.empty(0, np.int32)
+    logits, cpu = np.arange(len(allowed) - 7, dtype=np.float32), _native.Cpu(kernels, 2)
+    found = _native.adjust(kernels, logits, none, logits[:0], none, 0, 1, 0, 0, mask, cpu)
+    assert np.array_equal(found, np.where(allowed[:-7], logits, -np.inf))

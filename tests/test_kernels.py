@@ -177,6 +177,18 @@ def test_rope(backend, head_dim):
     )
 
 
+@pytest.mark.parametrize("format", ["f16", "int8", "int4"])
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_many_threads_share_a_wide_row_and_change_nothing(every_isa, format, is_ordered):
+    found, width = [], 5 * 1024 + 128
+    for backend in CpuBackend(1), CpuBackend(9):
+        matrix = packed(backend, format, normal(170, width))
+        if is_ordered:
+            matrix.set_order(0, np.random.default_rng(0).permutation(width).astype(np.int32))
+        found.append([multiply(backend, matrix, normal(rows, width)) for rows in (1, 4, 7)])
+    assert all(map(np.array_equal, *found))
+
+
 def test_nothing_unchecked_reaches_a_kernel():
     backend = CpuBackend(1)
     matrix = packed(backend, "f32", normal(8, 8))

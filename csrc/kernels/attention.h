@@ -2,44 +2,11 @@
 //
 // A query's arithmetic is fixed by absolute positions alone. A score is one lane's sum over the
 // dimensions; the softmax is updated once for each aligned segment; values are added one position
-// after another. A tree node gathers its ancestors into the places that they would have in a chain.
-// Entries that a query does not see may hold anything: their scores are overwritten, and their
-// values are not read.
+// after another. Each aligned span has a softmax of its own, and they are folded together in order,
+// whether one thread took them or many. A tree node gathers its ancestors into the places that they
+// would have in a chain. Entries that a query does not see may hold anything: their scores are
+// overwritten, and their values are not read.
 #pragma once
-
-static_assert(kPageTokens == kGroup, "scores and values share one kernel, kGroup columns wide");
-
-FORERUN_INLINE Floats load_entry(const float* from) { return load<Floats>(from); }
-FORERUN_INLINE Floats load_entry(const uint16_t* from) { return widen(load<Halves>(from)); }
-FORERUN_INLINE void store_entry(float* to, Floats value) { store(to, value); }
-FORERUN_INLINE void store_entry(uint16_t* to, Floats value) {
-  store(to, narrow(smaller(splat(65504.0f), larger(splat(-65504.0f), value))));
-}
-
-template <class Entry>
-FORERUN_INLINE Entry* keys_in(const HeadView& head, int page) {
-  return reinterpret_cast<Entry*>(head.data + page * head.page_stride);
-}
-
-template <class Entry>
-FORERUN_INLINE Entry* values_in(const HeadView& head, int page, int dimension) {
-  return keys_in<Entry>(head, page) + (head.key_dim + dimension) * kPageTokens;
-}
-
-template <class Entry>
-void store_token(const HeadView& head, int entry, const float* key, const float* value) {
-  const int page = entry / kPageTokens, token = entry % kPageTokens;
-  Entry* keys = keys_in<Entry>(head, page) + token;
-  for (int i = 0; i < head.head_dim; i += kLanes) {
-    const int left = head.head_dim - i;
-    Entry lanes[kLanes];
-    store_entry(lanes, load_some(key + i, left));
-    for (int lane = 0; lane < smaller(kLanes, head.key_dim - i); ++lane)
-      keys[(i + lane) * kPageTokens] = lanes[lane];
-    store_entry(values_in<Entry>(head, page, i / kGroup * kGroup) + token * kGroup + i % kGroup,
-                load_some(value + i, left));
-  }
-}
 
 struct Strided {
   float* data;
@@ -50,30 +17,38 @@ struct Strided {
 };
 
 // results[row] (+)= the sum over i < count of factors[row][i] * entries[i], kGroup columns wide.
+// Each step fetches `ahead_bytes` more from `ahead`, as a `ReadAhead` does.
 template <int Rows, bool Add, class Entry>
 __attribute__((noinline)) void weigh_tile(Strided results, Strided factors, const Entry* entries,
-                                          int count, ReadAhead ahead) {
-  Floats sums[Rows][kGroupVectors];
-  FORERUN_UNROLL
-  for (int row = 0; row < Rows; ++row) {
+                                          int count, uintptr_t ahead, int ahead_bytes) {
+  // A tall tile takes fewer columns at a time, and widens each entry for more rows.
+  constexpr int kVectors = Rows * kGroupVectors <= kAttentionSums ? kGroupVectors : 2;
+  constexpr int kRounds = kGroupVectors / kVectors, kLines = sizeof(Entry) > 2 ? 2 : 1;
+  const int stride = (ahead_bytes + kRounds - 1) / kRounds;
+  for (int column = 0; column < kGroup; column += kVectors * kLanes) {
+    Floats sums[Rows][kVectors];
     FORERUN_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v)
-      sums[row][v] = Add ? load<Floats>(results[row] + v * kLanes) : Floats{};
-  }
-  for (int i = 0; i < count; ++i) {
-    ahead.step();
-    FORERUN_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) {
-      const Floats entry = load_entry(entries + i * kGroup + v * kLanes);
+    for (int row = 0; row < Rows; ++row) {
       FORERUN_UNROLL
-      for (int row = 0; row < Rows; ++row)
-        sums[row][v] = multiply_add(entry, splat(factors[row][i]), sums[row][v]);
+      for (int v = 0; v < kVectors; ++v)
+        sums[row][v] = Add ? load<Floats>(results[row] + column + v * kLanes) : Floats{};
     }
-  }
-  FORERUN_UNROLL
-  for (int row = 0; row < Rows; ++row) {
+    _Pragma("GCC unroll 2") for (ptrdiff_t i = 0; i < count; ++i, ahead += stride) {
+      for (int line = 0; line < kLines; ++line)
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line), 0, 2);
+      FORERUN_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats entry = load_entry(entries + i * kGroup + column + v * kLanes);
+        FORERUN_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          sums[row][v] = multiply_add(entry, splat(factors[row][i]), sums[row][v]);
+      }
+    }
     FORERUN_UNROLL
-    for (int v = 0; v < kGroupVectors; ++v) store(results[row] + v * kLanes, sums[row][v]);
+    for (int row = 0; row < Rows; ++row) {
+      FORERUN_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(results[row] + column + v * kLanes, sums[row][v]);
+    }
   }
 }
 
@@ -84,28 +59,46 @@ class Attention {
       : task_(task),
         head_(task.head),
         tiles_((task.queries + kTile - 1) / kTile),
+        ahead_bytes_((kLineBytes + tiles_ - 1) / tiles_),
         vectors_{task.scratch, head_.padded_dim},
-        results_{task.scratch + kMaxQueries * head_.padded_dim, head_.padded_dim} {}
+        results_{task.scratch + kMaxQueries * head_.padded_dim, head_.padded_dim},
+        folded_{task.scratch + 2 * kMaxQueries * head_.padded_dim, head_.padded_dim} {}
 
   void run() {
-    const int start = read_queries();
-    if (task_.ancestors) score_tree();
-    for (segment_ = start / kSegmentTokens * kSegmentTokens; segment_ < end_;
-         segment_ += kSegmentTokens) {
-      const int stop = smaller(end_, segment_ + kSegmentTokens);
-      for (int at = larger(segment_, start / kPageTokens * kPageTokens); at < stop;
-           at += kPageTokens)
-        score_page(at, scores().from(0, at - segment_));
-      for (int i = 0; i < task_.queries; ++i) update_softmax(i);
-      for (int tile = 0; tile < tiles_; ++tile) add_tile_values(tile);
+    read_queries();
+    if (task_.ancestors && end_ > task_.cached) score_tree();
+    if (!task_.partials) start_folding();
+    for (int span = task_.first_span; span < task_.end_span; ++span) {
+      attend_span(span * kSpanTokens);
+      for (int i = 0; i < task_.queries; ++i) {
+        const Softmax own = {queries_[i].largest, sum_of_lanes(queries_[i].total)};
+        if (task_.partials) {
+          store(partial(span, i), own);
+          __builtin_memcpy(partial(span, i) + 2, results_[i], head_.padded_dim * sizeof(float));
+        } else {
+          fold(i, own, results_[i]);
+        }
+      }
     }
+    if (!task_.partials) write_results();
+  }
+
+  void merge() {
+    start_folding();
+    for (int span = task_.first_span; span < task_.end_span; ++span)
+      for (int i = 0; i < task_.queries; ++i)
+        fold(i, load<Softmax>(partial(span, i)), partial(span, i) + 2);
     write_results();
   }
 
  private:
   static constexpr int kTile = kAttentionTileRows;
   static constexpr int kLineBytes = kGroup * sizeof(Entry);
-  static constexpr int kTreeSpan = kMaxTreeRows + kPageTokens;
+  static constexpr int kTreeWidth = kMaxTreeRows + kPageTokens;
+
+  struct Softmax {
+    float largest, total;
+  };
 
   struct Query {
     Floats total;
@@ -129,42 +122,93 @@ class Attention {
     return index / task_.group * stride + index % task_.group * head_.head_dim;
   }
 
-  // Returns the first position that any query sees.
-  int read_queries() {
-    int start = task_.stored;
+  float* partial(int span, int i) const {
+    return task_.partials + (span - task_.first_span) * task_.span_stride +
+           i * (head_.padded_dim + 2);
+  }
+
+  void read_queries() {
+    start_ = task_.stored;
     for (int i = 0; i < task_.queries; ++i) {
       const int row = (task_.first_query + i) / task_.group;
       Query& query = queries_[i];
-      query = {Floats{}, -kInfinity, task_.mask_offsets[2 * row], task_.mask_offsets[2 * row + 1],
-               0,        nullptr};
-      query.straight_end = query.end;
-      if (task_.sinks)
-        query.total[0] = 1, query.largest = task_.sinks[(task_.first_query + i) % task_.group];
+      query.start = task_.mask_offsets[2 * row];
+      query.straight_end = query.end = task_.mask_offsets[2 * row + 1];
       if (task_.ancestors) {
         query.ancestors = task_.ancestors + row * task_.tree_depth;
         int position = task_.cached;
         while (position < query.end && place_of(query, position) == position) ++position;
         query.straight_end = smaller(position, query.end);
       }
-      start = smaller(start, query.start);
+      start_ = smaller(start_, query.start);
       end_ = larger(end_, query.end);
-      const float* input = task_.input + offset_of(i, task_.input_stride);
-      for (int d = 0; d < head_.padded_dim; d += kLanes) {
-        const int left = head_.head_dim - d;
-        store(vectors_[i] + d, left > 0 ? load_some(input + d, left) * task_.scale : Floats{});
-        store(results_[i] + d, Floats{});
+      for (int d = 0; d < head_.padded_dim; d += kGroup) {
+        Floats group[kGroupVectors];
+        load_turned<Entry>(task_.input + offset_of(i, task_.input_stride), head_.head_dim, d,
+                           group);
+        for (int v = 0; v < kGroupVectors; ++v)
+          store(vectors_[i] + d + v * kLanes, group[v] * task_.scale);
       }
     }
-    return start;
+    end_ = smaller(end_, task_.end_span * kSpanTokens);
+  }
+
+  void attend_span(int first) {
+    for (int i = 0; i < task_.queries; ++i)
+      queries_[i].total = Floats{}, queries_[i].largest = -kInfinity;
+    __builtin_memset(results_.data, 0, task_.queries * head_.padded_dim * sizeof(float));
+    for (segment_ = larger(first, start_ / kSegmentTokens * kSegmentTokens);
+         segment_ < smaller(end_, first + kSpanTokens); segment_ += kSegmentTokens) {
+      for (int at = segment_start(start_ / kPageTokens * kPageTokens); at < segment_end(end_);
+           at += kPageTokens)
+        score_page(at, scores().from(0, at - segment_), value_scales_ + (at - segment_));
+      for (int i = 0; i < task_.queries; ++i) update_softmax(i);
+      for (int tile = 0; tile < tiles_; ++tile) add_tile_values(tile);
+    }
+  }
+
+  void start_folding() {
+    for (int i = 0; i < task_.queries; ++i)
+      softmaxes_[i] = task_.sinks ? Softmax{task_.sinks[(task_.first_query + i) % task_.group], 1}
+                                  : Softmax{-kInfinity, 0};
+    __builtin_memset(folded_.data, 0, task_.queries * head_.padded_dim * sizeof(float));
+  }
+
+  void fold(int i, Softmax own, const float* results) {
+    if (own.total == 0) return;  // it saw none of the span
+    Softmax& all = softmaxes_[i];
+    const float largest = larger(all.largest, own.largest);
+    const Floats before = exponential(splat(all.largest - largest));
+    const Floats share = exponential(splat(own.largest - largest));
+    all = {largest, all.total * before[0] + own.total * share[0]};
+    for (int d = 0; d < head_.padded_dim; d += kLanes)
+      store(folded_[i] + d,
+            load<Floats>(folded_[i] + d) * before + load<Floats>(results + d) * share);
   }
 
   // Scores the page that starts at `place`, and fetches its values meanwhile.
-  void score_page(int place, Strided results) {
+  void score_page(int place, Strided results, float* value_scales) {
     const int page = page_at(place);
+    if constexpr (kScaled<Entry>) {
+      __builtin_prefetch(sizes_in(head_, page, false));
+      __builtin_prefetch(sizes_in(head_, page, true));
+    }
     if (head_.key_dim)
-      return score_keys(keys_in<Entry>(head_, page), values_in<Entry>(head_, page, 0), results);
-    // A latent page has only values, which are turned into keys as they are needed.
-    float* keys = task_.scratch + 2 * kMaxQueries * head_.padded_dim;
+      score_keys(keys_in<Entry>(head_, page), values_in<Entry>(head_, page, 0), results);
+    else
+      score_latent_page(place, results);
+    for (int token = 0; kScaled<Entry> && token < kPageTokens; token += kLanes) {
+      store(value_scales + token, scales_from(sizes_in(head_, page, true) + token));
+      const Floats scales = scales_from(sizes_in(head_, page, false) + token);
+      for (int i = 0; i < task_.queries; ++i)
+        store(results[i] + token, load<Floats>(results[i] + token) * scales);
+    }
+  }
+
+  // It has only values, which are turned into keys as they are needed.
+  void score_latent_page(int place, Strided results) {
+    const int page = page_at(place);
+    float* keys = task_.scratch + 3 * kMaxQueries * head_.padded_dim;
     for (int d = 0; d < head_.padded_dim; d += kLanes) {
       const Entry* values = values_in<Entry>(head_, page, d / kGroup * kGroup) + d % kGroup;
       for (int token = 0; token < kPageTokens; token += kLanes) {
@@ -186,16 +230,17 @@ class Attention {
     const auto next = reinterpret_cast<uintptr_t>(fetched);
     for (int tile = 0; tile < tiles_; ++tile) {
       with_rows<kTile>(task_.queries - tile * kTile, [&](auto height) {
-        weigh_tile<height.value, false>(
-            results.from(tile * kTile, 0), vectors_.from(tile * kTile, 0), keys, head_.head_dim,
-            ReadAhead::share(next, head_.head_dim, kLineBytes, tile, tiles_));
+        weigh_tile<height.value, false>(results.from(tile * kTile, 0),
+                                        vectors_.from(tile * kTile, 0), keys, head_.head_dim,
+                                        next + tile * head_.head_dim * ahead_bytes_, ahead_bytes_);
       });
     }
   }
 
   void score_tree() {
     for (int place = tree_page_start(); place < task_.stored; place += kPageTokens)
-      score_page(place, {tree_scores_ + (place - tree_page_start()), kTreeSpan});
+      score_page(place, {tree_scores_ + (place - tree_page_start()), kTreeWidth},
+                 tree_scales_ + (place - tree_page_start()));
   }
 
   // Turns the segment's scores into weights, and rescales what earlier segments gave.
@@ -206,7 +251,7 @@ class Attention {
     float* row = scores()[i];
     for (int position = larger(start, query.straight_end); position < end; ++position)
       row[position - segment_] =
-          tree_scores_[i * kTreeSpan + place_of(query, position) - tree_page_start()];
+          tree_scores_[i * kTreeWidth + place_of(query, position) - tree_page_start()];
     const int first = (start - segment_) / kLanes * kLanes, stop = end - segment_;
     for (int j = first; j < start - segment_; ++j) row[j] = -kInfinity;
     for (int j = stop; j % kLanes; ++j) row[j] = -kInfinity;
@@ -228,6 +273,17 @@ class Attention {
       total += weight;
     }
     query.total = total;
+    if constexpr (kScaled<Entry>) scale_weights(query, row, start, end);
+  }
+
+  void scale_weights(const Query& query, float* row, int start, int end) const {
+    const int straight_end = smaller(end, query.straight_end);
+    int at = start - segment_;
+    for (; at + kLanes <= straight_end - segment_; at += kLanes)
+      store(row + at, load<Floats>(row + at) * load<Floats>(value_scales_ + at));
+    for (; at < straight_end - segment_; ++at) row[at] *= value_scales_[at];
+    for (int position = larger(start, straight_end); position < end; ++position)
+      row[position - segment_] *= tree_scales_[place_of(query, position) - tree_page_start()];
   }
 
   // The positions that all of a tile's queries see are read once. The rest go query by query, and
@@ -261,35 +317,45 @@ class Attention {
       const int later = place + kSegmentTokens < end_ ? place + kSegmentTokens : place;
       const auto next = reinterpret_cast<uintptr_t>(keys_in<Entry>(head_, page_at(later)));
       for (int d = 0; d < head_.padded_dim; d += kGroup)
-        weigh_tile<Rows, true>(
-            results_.from(first, d), scores().from(first, position - segment_),
-            values_in<Entry>(head_, page_at(place), d) + token * kGroup, run,
-            ReadAhead::share(next + d * kLineBytes, run, kLineBytes, first / kTile, tiles_));
+        weigh_tile<Rows, true>(results_.from(first, d), scores().from(first, position - segment_),
+                               values_in<Entry>(head_, page_at(place), d) + token * kGroup, run,
+                               next + d * kLineBytes + first / kTile * run * ahead_bytes_,
+                               ahead_bytes_);
       position += run, place += run, count -= run;
     }
   }
 
   void write_results() {
     for (int i = 0; i < task_.queries; ++i) {
-      const float total = sum_of_lanes(queries_[i].total);
-      const float scale = total == 0 ? 0 : 1 / total;
+      const float scale = softmaxes_[i].total == 0 ? 0 : 1 / softmaxes_[i].total;
       float* output = task_.output + offset_of(i, task_.output_stride);
-      for (int d = 0; d < head_.head_dim; d += kLanes)
-        store_some(output + d, load<Floats>(results_[i] + d) * scale, head_.head_dim - d);
+      for (int d = 0; d < head_.head_dim; d += kGroup) {
+        Floats group[kGroupVectors];
+        load_turned<Entry>(folded_[i], head_.head_dim, d, group);
+        for (int v = 0, at = d; v < kGroupVectors && at < head_.head_dim; ++v, at += kLanes)
+          store_some(output + at, group[v] * scale, head_.head_dim - at);
+      }
     }
   }
 
   const AttentionTask& task_;
   const HeadView& head_;
-  const int tiles_;
-  const Strided vectors_, results_;
-  int segment_ = 0, end_ = 0;
+  const int tiles_, ahead_bytes_;
+  const Strided vectors_, results_, folded_;
+  int segment_ = 0, start_ = 0, end_ = 0;
   Query queries_[kMaxQueries];
+  Softmax softmaxes_[kMaxQueries];
+  alignas(64) float value_scales_[kSegmentTokens], tree_scales_[kTreeWidth];
   alignas(64) float scores_[kMaxQueries * kSegmentTokens];
-  alignas(64) float tree_scores_[kMaxQueries * kTreeSpan];
+  alignas(64) float tree_scores_[kMaxQueries * kTreeWidth];
 };
 
 template <class Entry>
 void attend(const AttentionTask& task) {
   Attention<Entry>(task).run();
+}
+
+template <class Entry>
+void merge(const AttentionTask& task) {
+  Attention<Entry>(task).merge();
 }

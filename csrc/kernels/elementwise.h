@@ -105,6 +105,18 @@ int argmax(const float* values, int count) {
   return 0;
 }
 
+int skip_below(const float* values, int count, float floor) {
+  const auto reaches = [&](int start, int length) {
+    Floats top = splat(-kInfinity);
+    for (int i = 0; i < length; i += kLanes) top = larger(load<Floats>(values + start + i), top);
+    return largest_lane(top) >= floor;
+  };
+  int start = 0;
+  while (start + 8 * kGroup <= count && !reaches(start, 8 * kGroup)) start += 8 * kGroup;
+  while (start + kGroup <= count && !reaches(start, kGroup)) start += kGroup;
+  return start;
+}
+
 double exponentials(const float* values, int count, float shift, float scale, float* output) {
   constexpr int kStretch = 32 * kLanes;  // short enough for float sums to keep their precision
   double total = 0;

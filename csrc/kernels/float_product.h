@@ -14,8 +14,9 @@ FORERUN_INLINE void load_group(const float* row, int width, int group, Floats* v
 }
 
 struct FloatProduct {
-  static constexpr int kTileRows = kFloatTileRows;
-  static constexpr bool kMixed = false;
+  static constexpr int kInputs = kGroup;
+  static constexpr int kTileRows = kFloatTileRows, kPanels = 1;
+  static constexpr bool kMixed = false, kScalesRows = false;
 
   struct Input {
     float values[kGroup];

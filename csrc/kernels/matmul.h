@@ -20,32 +20,65 @@ void prepare_row(const MatrixView& matrix, const float* input, int row, const Pr
   rows.scales[row] = Product::prepare(input, matrix.inputs, inputs_of<Product>(matrix, rows, row));
 }
 
-// It also leaves its groups `unpacked`, if that is given.
-template <class Product, int Rows, class Block, class... Kind>
-__attribute__((noinline)) void multiply_tile(const Block* blocks, int groups,
+// The same group of two panels, as four strips.
+template <class Group>
+struct SideBySide {
+  const Group &left, &right;
+
+  FORERUN_INLINE Words levels(int step, int strip) const {
+    return (strip < 2 ? left : right).levels(step, strip % 2);
+  }
+  FORERUN_INLINE Floats factor(int index, int strip) const {
+    return (strip < 2 ? left : right).factor(index, strip % 2);
+  }
+};
+
+// Levels of fewer than eight bits are unpacked once for all tiles, this many groups at a time.
+constexpr int kUnpackedGroups = 16;
+
+// A second panel lies `apart` bytes on. It also leaves its groups `unpacked`, if that is given.
+template <class Product, int Rows, int Strips, class Block, class... Kind>
+__attribute__((noinline)) void multiply_tile(const Block* blocks, size_t apart, int groups,
                                              const typename Product::Input* inputs,
-                                             Floats (*results)[2], ReadAhead ahead,
+                                             Floats (*results)[Strips],
+                                             const ReadAhead& first_share, int tile,
                                              UnpackedBlock<Kind>* __restrict... unpacked) {
-  Floats sums[Rows][2];
+  ReadAhead ahead = first_share;
+  ahead.address += tile * groups * (Product::kInputs / kGroup) * ahead.bytes_per_step;
+  constexpr int kSums = Rows * Strips;
+  constexpr bool kHeld = Strips == 2 || kSums <= 12;  // in registers, or else left where they are
+  Floats held[Rows][Strips], (*sums)[Strips] = kHeld ? held : results;
   FORERUN_UNROLL
-  for (int row = 0; row < Rows; ++row)
-    sums[row][0] = results[row][0], sums[row][1] = results[row][1];
+  for (int i = 0; i < kSums * kHeld; ++i)
+    held[i / Strips][i % Strips] = results[i / Strips][i % Strips];
+  const auto accumulate = [&](const auto& left, const auto& right) __attribute__((always_inline)) {
+    if constexpr (Strips == 2)
+      Product::template accumulate<Rows>(left, inputs, sums, ahead);
+    else
+      Product::template accumulate<Rows>(SideBySide<std::decay_t<decltype(left)>>{left, right},
+                                         inputs, sums, ahead);
+  };
   for (; groups > 0; groups -= Block::kGroups, ++blocks) {
+    const Block* others = reinterpret_cast<const Block*>(reinterpret_cast<const char*>(blocks) +
+                                                         (Strips > 2) * apart);
     const int count = Block::kGroups > 1 ? smaller(groups, Block::kGroups) : 1;
     _Pragma("GCC unroll 1") for (int group = 0; group < count; ++group) {
-      const auto& own = group_of(*blocks, group);
-      if constexpr (sizeof...(Kind))
-        Product::template accumulate<Rows>(
-            Unpacking<std::decay_t<decltype(own)>, Kind...>{own, *unpacked++...}, inputs, sums,
-            ahead);
-      else
-        Product::template accumulate<Rows>(own, inputs, sums, ahead);
+      const auto &left = group_of(*blocks, group), &right = group_of(*others, group);
+      if constexpr (sizeof...(Kind)) {
+        using Own = Unpacking<std::decay_t<decltype(left)>, Kind...>;
+        accumulate(Own{left, *unpacked...},
+                   Own{right, unpacked[(Strips > 2) * kUnpackedGroups / 2]...});
+        (++unpacked, ...);
+      } else {
+        accumulate(left, right);
+      }
       inputs += Product::kTileRows;
+      if (!kHeld) asm volatile("" ::: "memory");  // or they would be copied to the stack
     }
   }
   FORERUN_UNROLL
-  for (int row = 0; row < Rows; ++row)
-    results[row][0] = sums[row][0], results[row][1] = sums[row][1];
+  for (int i = 0; i < kSums * kHeld; ++i)
+    results[i / Strips][i % Strips] = held[i / Strips][i % Strips];
 }
 
 FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task, int panel, int row,
@@ -78,57 +111,75 @@ FORERUN_INLINE void fetch_results(const MatrixView& matrix, const MatrixTask& ta
     }
 }
 
-// Levels of fewer than eight bits are unpacked once for all tiles, this many groups at a time.
-constexpr int kUnpackedGroups = 16;
-
 template <class Block>
 concept Unpacks = Block::Grid::kBits < 8;
 
-template <class Product, class Block>
-void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTask& task) {
-  constexpr int kTile = Product::kTileRows, kGroups = Block::kGroups;
+// Takes the panels from `first` to `end`, `Panels` at a time.
+template <class Product, class Block, int Panels>
+void multiply_panels(const MatrixView& matrix, const PreparedRows& rows, const MatrixTask& task,
+                     int first, int end) {
+  constexpr int kTile = Product::kTileRows, kGroups = Block::kGroups, kStrips = 2 * Panels;
   constexpr int kGroupBytes = sizeof(Block) / kGroups, kParts = Block::kInputs / kGroup;
+  constexpr int kUnpacked = kUnpackedGroups / Panels;
   const int tiles = (task.rows + kTile - 1) / kTile;
   const bool unpacks = Unpacks<Block> && tiles > 1;
   // All tiles pass over one stretch of a panel while it is in the first-level cache.
-  const int stretches = unpacks ? (matrix.groups + kUnpackedGroups - 1) / kUnpackedGroups
+  const int stretches = unpacks ? (matrix.groups + kUnpacked - 1) / kUnpacked
                                 : larger(1, (matrix.groups * kGroupBytes + 4096) / 8192);
   const int stretch = (matrix.groups + stretches * kGroups - 1) / (stretches * kGroups) * kGroups;
   const int ahead_bytes = task.rows == 1 && one_row_needs_no_help() ? 0 : kGroupBytes / kParts;
-  Floats sums[kMaxBlockRows][2];
-  for (int panel = task.first_panel; panel < task.first_panel + task.panels; ++panel) {
-    for (int row = 0; row < task.rows; ++row) sums[row][0] = sums[row][1] = Floats{};
+  const size_t apart = matrix.panel_bytes;
+  Floats sums[kMaxBlockRows][kStrips];
+  for (int panel = first; panel < end; panel += Panels) {
+    for (int i = 0; i < task.rows * kStrips; ++i) sums[i / kStrips][i % kStrips] = Floats{};
     for (int group = 0; group < matrix.groups; group += stretch) {
       const Block* blocks = panel_of<Block>(matrix, panel) + group / kGroups;
       const int count = smaller(stretch, matrix.groups - group);
-      const uintptr_t next =
-          reinterpret_cast<uintptr_t>(blocks) + larger(stretch * kGroupBytes, 4096);
-      const auto ahead = [&](int tile) {
-        return ReadAhead::share(next, count * kParts, ahead_bytes, tile, tiles);
-      };
+      // Past a panel's end, its stream goes on in the panel that will take its place.
+      const size_t later = group * size_t{kGroupBytes} + larger(count * kGroupBytes, 4096);
+      const uintptr_t next = reinterpret_cast<uintptr_t>(panel_of<Block>(matrix, panel)) + later +
+                             later / apart * (Panels - 1) * apart;
+      const ReadAhead ahead =
+          ReadAhead::first_share(next, count * kParts, ahead_bytes, tiles, apart);
       const auto inputs = [&](int tile) {
         return inputs_of<Product>(matrix, rows, tile * kTile) + group * kTile;
       };
-      const auto multiply_tiles = [&](const auto* weights, int first) {
-        for (int tile = first; tile < tiles; ++tile) {
-          if (!group && tile)
-            fetch_results(matrix, task, panel, tile * kTile,
-                          smaller(task.rows, (tile + 1) * kTile));
-          with_rows<kTile>(task.rows - tile * kTile, [&](auto height) {
-            multiply_tile<Product, height.value>(weights, count, inputs(tile), sums + tile * kTile,
-                                                 ahead(tile));
+      // A tile's results are stored while the next one multiplies.
+      const auto take_tile = [&](int tile, const auto& multiply_it) {
+        const bool is_last = group + count == matrix.groups;
+        const int first_row = tile * kTile, end_row = smaller(task.rows, first_row + kTile);
+        for (int own = 0; is_last && own < Panels; ++own)
+          fetch_results(matrix, task, panel + own, first_row, end_row);
+        multiply_it();
+        for (int row = first_row; is_last && row < end_row; ++row)
+          for (int own = 0; own < Panels; ++own)
+            finish_row(matrix, task, panel + own, row, sums[row] + 2 * own, rows.scales[row]);
+      };
+      const auto multiply_tiles = [&](const auto* weights, size_t distance, int first_tile) {
+        for (int tile = first_tile; tile < tiles; ++tile)
+          take_tile(tile, [&] {
+            with_rows<kTile>(task.rows - tile * kTile, [&](auto height) {
+              multiply_tile<Product, height.value>(weights, distance, count, inputs(tile),
+                                                   sums + tile * kTile, ahead, tile);
+            });
           });
-        }
       };
       if (!unpacks) {
-        multiply_tiles(blocks, 0);
+        multiply_tiles(blocks, apart, 0);
       } else if constexpr (Unpacks<Block>) {
         UnpackedBlock<typename Block::Kind> unpacked[kUnpackedGroups];
-        multiply_tile<Product, kTile>(blocks, count, inputs(0), sums, ahead(0), unpacked);
-        multiply_tiles(unpacked, 1);
+        take_tile(0, [&] {
+          multiply_tile<Product, kTile>(blocks, apart, count, inputs(0), sums, ahead, 0, unpacked);
+        });
+        multiply_tiles(unpacked, sizeof unpacked / Panels, 1);
       }
     }
-    for (int row = 0; row < task.rows; ++row)
-      finish_row(matrix, task, panel, row, sums[row], rows.scales[row]);
   }
+}
+
+template <class Product, class Block>
+void multiply(const MatrixView& matrix, const PreparedRows& rows, const MatrixTask& task) {
+  const int end = task.first_panel + task.panels, rest = end - task.panels % Product::kPanels;
+  multiply_panels<Product, Block, Product::kPanels>(matrix, rows, task, task.first_panel, rest);
+  if (rest < end) multiply_panels<Product, Block, 1>(matrix, rows, task, rest, end);
 }

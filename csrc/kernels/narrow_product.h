@@ -7,18 +7,11 @@
 // is below that of plain 8-bit groups.
 #pragma once
 
-// Stops the compiler from regrouping a run of additions, which spills every register.
-template <class Vector>
-FORERUN_INLINE void settle([[maybe_unused]] Vector& value) {
-#ifndef FORERUN_EMULATED
-  asm volatile("" : "+v"(value));
-#endif
-}
-
 template <class Kind, bool = false>
 struct IntegerProduct {
-  static constexpr int kTileRows = kIntegerTileRows;
-  static constexpr bool kMixed = false;
+  static constexpr int kInputs = kGroup;
+  static constexpr int kTileRows = kIntegerTileRows, kPanels = 1;
+  static constexpr bool kMixed = false, kScalesRows = true;
   // A part of a group is two runs: the low and the high 16 bits of each lane.
   static constexpr int kParts = Kind::kTop > 63 || Kind::kSpans > 1 ? 2 : 1;
   static constexpr int kSpanParts = kParts / Kind::kSpans;

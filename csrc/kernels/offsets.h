@@ -10,12 +10,12 @@ FORERUN_INLINE Words starting_total(const Input& input, int span) {
     return splat(input.totals[span]);
 }
 
-template <class Kind, int Rows, class Group, class Input>
-FORERUN_INLINE void add_offsets(const Group& group, const Input* inputs, Floats (*sums)[2]) {
+template <class Kind, int Rows, int Strips, class Group, class Input>
+FORERUN_INLINE void add_offsets(const Group& group, const Input* inputs, Floats (*sums)[Strips]) {
   if constexpr (Kind::kOffsets) {
     FORERUN_UNROLL
-    for (int i = 0; i < Kind::kSpans * 2; ++i) {
-      const int span = i / 2, strip = i % 2;
+    for (int i = 0; i < Kind::kSpans * Strips; ++i) {
+      const int span = i / Strips, strip = i % Strips;
       const Floats offset = group.factor(2 * span + 1, strip);
       FORERUN_UNROLL
       for (int row = 0; row < Rows; ++row)

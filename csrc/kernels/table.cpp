@@ -60,6 +60,7 @@ constexpr int kLongBlock = 4 * kGroup;
 #include "matmul.h"
 #include "packing.h"
 #include "stored_levels.h"
+#include "cache_entries.h"
 #include "attention.h"
 #include "recurrent.h"
 
@@ -72,7 +73,8 @@ constexpr MatrixKernels matrix_kernels() {
   MatrixKernels kernels{};
   kernels.group_inputs = Block::kInputs;
   kernels.input_group_bytes = sizeof(typename Product::Input);
-  kernels.tile_rows = Product::kTileRows;
+  kernels.tile_rows = Product::kTileRows, kernels.tile_panels = Product::kPanels;
+  kernels.scales_rows = Product::kScalesRows;
   kernels.panel_bytes = panel_bytes<Block>;
   if constexpr (!OnlyStored<Block>) kernels.pack_strip = pack_strip<Block, Product::kMixed>;
   kernels.read_column = read_column<Block, Product::kMixed>;
@@ -101,7 +103,7 @@ constexpr MatrixKernels layout() {
 }
 
 template <class Entry>
-constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>};
+constexpr CacheKernels kCache = {store_token<Entry>, attend<Entry>, merge<Entry>};
 
 }  // namespace
 
@@ -129,12 +131,13 @@ const Kernels FORERUN_TABLE = {
         layout<SuperBlock<EvenGrid<6>>>(),               // fit6
     },
     kInt8<kLongBlock>,
-    {kCache<float>, kCache<uint16_t>},
+    {kCache<float>, kCache<uint16_t>, kCache<int8_t>},
     rms_norm,
     geglu,
     rotate_halves,
     rotate_neighbours,
     argmax,
+    skip_below,
     exponentials,
     gate,
     soft_cap,

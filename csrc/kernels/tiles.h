@@ -32,25 +32,47 @@ FORERUN_INLINE bool one_row_needs_no_help() {
 #endif
 }
 
+// Ice Lake reads a sixth faster if prefetches go to its first-level cache, from several pages at
+// once.
+#if defined(FORERUN_AVX512) && !defined(FORERUN_EMULATED)
+constexpr bool kMayFetchNear = true;
+FORERUN_INLINE bool fetches_near() { return __builtin_cpu_is("icelake-server"); }
+#else
+constexpr bool kMayFetchNear = false;
+FORERUN_INLINE bool fetches_near() { return false; }
+#endif
+
 // One tile's share of fetching the next stretch of memory. The tiles that reuse the present stretch
 // split that job, so that memory stays busy while the later ones compute. The address is an
 // integer since it may run past the data, where a prefetch does nothing.
 struct ReadAhead {
   uintptr_t address;
   int bytes_per_step;
+  int apart = 0;  // from one stream to the next
+  int half = 0;   // if there is one, the stretch is fetched from there too
 
-  static FORERUN_INLINE ReadAhead share(uintptr_t next, int steps, int step_bytes, int tile,
-                                        int tiles) {
-    const int bytes = (step_bytes + tiles - 1) / tiles;
-    return {next + tile * steps * bytes, bytes};
+  static FORERUN_INLINE ReadAhead first_share(uintptr_t next, int steps, int step_bytes, int tiles,
+                                              int apart) {
+    const bool halves = fetches_near() && step_bytes >= 256 * tiles;
+    const int bytes = ((step_bytes >> halves) + tiles - 1) / tiles;
+    return {next, bytes, apart, halves * steps * step_bytes / 2};
   }
 
+  template <int Streams = 1>
   FORERUN_INLINE void step() {
-    int offset = 0;
-    do {
-      // Into the second-level cache, which can have more reads in flight than the first.
-      __builtin_prefetch(reinterpret_cast<const void*>(address + offset), 0, 2);
-    } while ((offset += kFetchStride) < bytes_per_step);
+    const auto fetch = [&](int start, auto level) {
+      int offset = 0;
+      do {
+        for (int stream = 0; stream < Streams; ++stream)
+          __builtin_prefetch(
+              reinterpret_cast<const void*>(address + start + stream * apart + offset), 0,
+              level.value);
+      } while ((offset += kFetchStride) < bytes_per_step);
+    };
+    if (kMayFetchNear && half)
+      fetch(0, Constant<3>{}), fetch(half, Constant<3>{});
+    else
+      fetch(0, Constant<2>{});  // into the second level, which can have more reads in flight
     address += bytes_per_step;
   }
 };

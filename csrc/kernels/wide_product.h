@@ -4,10 +4,12 @@
 template <class Kind, bool Mixed = false>
 struct IntegerProduct {
   static constexpr int kInputs = Kind::kInputs, kParts = kInputs / kGroup;
-  static constexpr int kTileRows = kIntegerTileRows;
+  static constexpr int kPanels = kIntegerPanels;
+  // Short groups are scaled so often that their sums need registers too.
+  static constexpr int kTileRows = kIntegerTileRows / (kParts > 1 ? 1 : kPanels);
   // Outliers among the inputs cause most of int8's error, and mixing removes four fifths of their
   // share.
-  static constexpr bool kMixed = Mixed;
+  static constexpr bool kMixed = Mixed, kScalesRows = false;
   // Taken off each level where products need signed bytes. Smaller levels fit as they are.
   static constexpr uint32_t kShift = kSignedProducts && Kind::kTop > 127 ? 128 : 0;
 
@@ -44,34 +46,38 @@ struct IntegerProduct {
     return 1;
   }
 
-  template <int Rows, class Group>
-  static FORERUN_INLINE void accumulate(const Group& group, const Input* inputs, Floats (*sums)[2],
-                                        ReadAhead& ahead) {
+  template <int Rows, int Strips, class Group>
+  static FORERUN_INLINE void accumulate(const Group& group, const Input* inputs,
+                                        Floats (*sums)[Strips], ReadAhead& ahead) {
     constexpr int kRun = Kind::kSpan < kGroup ? Kind::kSpan / 4 : kSteps;  // unrolled steps
     FORERUN_UNROLL
     for (int span = 0; span < Kind::kSpans; ++span) {
-      Words totals[Rows][2];
+      Words totals[Rows][Strips];
       FORERUN_UNROLL
-      for (int row = 0; row < Rows; ++row)
-        totals[row][0] = totals[row][1] = starting_total<Kind>(inputs[row], span);
+      for (int i = 0; i < Rows * Strips; ++i)
+        totals[i / Strips][i % Strips] = starting_total<Kind>(inputs[i / Strips], span);
       for (int part = 0; part < kParts; ++part) {
-        if (!span) ahead.step();
+        if (!span) ahead.step<Strips / 2>();
         FORERUN_UNROLL
         for (int i = 0; i < kRun; ++i) {
           const int step = (span + part) * kRun + i;
-          const Words weights[] = {group.levels(step, 0) ^ kShift * kEachByte,
-                                   group.levels(step, 1) ^ kShift * kEachByte};
+          Words weights[Strips];
+          FORERUN_UNROLL
+          for (int strip = 0; strip < Strips; ++strip)
+            settle(weights[strip] = group.levels(step, strip) ^ kShift * kEachByte);
           FORERUN_UNROLL
           for (int row = 0; row < Rows; ++row) {
             const Words bytes = splat(inputs[row].bytes[step]);
-            totals[row][0] = add_byte_products(totals[row][0], weights[0], bytes);
-            totals[row][1] = add_byte_products(totals[row][1], weights[1], bytes);
+            FORERUN_UNROLL
+            for (int strip = 0; strip < Strips; ++strip)
+              totals[row][strip] = add_byte_products(totals[row][strip], weights[strip], bytes);
           }
         }
       }
       FORERUN_UNROLL
-      for (int strip = 0; strip < 2; ++strip) {
-        const Floats scale = group.factor(span * Kind::kSpanFactors, strip);
+      for (int strip = 0; strip < Strips; ++strip) {
+        Floats scale = group.factor(span * Kind::kSpanFactors, strip);
+        settle(scale);
         FORERUN_UNROLL
         for (int row = 0; row < Rows; ++row)
           sums[row][strip] = multiply_add(to_floats(totals[row][strip]), scale * inputs[row].scale,

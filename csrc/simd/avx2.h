@@ -4,7 +4,7 @@
 constexpr int kLanes = 8;
 constexpr int kFloatTileRows = 6;
 constexpr int kIntegerTileRows = 4;
-constexpr int kAttentionTileRows = 3;
+constexpr int kAttentionTileRows = 5, kAttentionSums = 12;
 
 #include "vector.h"
 

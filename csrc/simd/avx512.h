@@ -3,8 +3,13 @@
 
 constexpr int kLanes = 16;
 constexpr int kFloatTileRows = 12;
+#ifdef FORERUN_AVX512BW
 constexpr int kIntegerTileRows = 8;
-constexpr int kAttentionTileRows = 8;
+#else
+// Ice Lake loads 1.3 whole vectors in a cycle, too few for two products from a tile of one panel.
+constexpr int kIntegerTileRows = 6, kIntegerPanels = 2;
+#endif
+constexpr int kAttentionTileRows = 8, kAttentionSums = 16;
 constexpr bool kSignedProducts = false;
 
 #include "vector.h"
@@ -39,7 +44,14 @@ FORERUN_INLINE Bytes low_bytes(Words value) { return __builtin_convertvector(val
 #else
 // Adds to each 32-bit lane its four products of an unsigned and a signed byte.
 FORERUN_INLINE Words add_byte_products(Words sum, Words unsigned_bytes, Words signed_bytes) {
+#ifdef FORERUN_EMULATED
   return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(unsigned_bytes), __m512i(signed_bytes)));
+#else
+  // Given the intrinsic, GCC reorders a tile's products, and then copies and reloads their
+  // operands.
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+#endif
 }
 #endif
 

@@ -3,8 +3,8 @@
 
 constexpr int kLanes = 4;
 constexpr int kFloatTileRows = 12;
-constexpr int kIntegerTileRows = 6;
-constexpr int kAttentionTileRows = 2;
+constexpr int kIntegerTileRows = 6, kIntegerPanels = 1;
+constexpr int kAttentionTileRows = 2, kAttentionSums = 16;
 constexpr bool kSignedProducts = true;
 
 #include "vector.h"

@@ -3,8 +3,8 @@
 
 constexpr int kLanes = 4;
 constexpr int kFloatTileRows = 4;
-constexpr int kIntegerTileRows = 4;
-constexpr int kAttentionTileRows = 1;
+constexpr int kIntegerTileRows = 4, kIntegerPanels = 1;
+constexpr int kAttentionTileRows = 1, kAttentionSums = 8;
 constexpr bool kSignedProducts = false;
 
 #include "vector.h"

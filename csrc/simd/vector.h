@@ -28,6 +28,15 @@ FORERUN_INLINE void store(void* to, T value) {
   __builtin_memcpy(to, &value, sizeof value);
 }
 
+// Puts a value in a register, here and now. Otherwise GCC loads it again for each use, or regroups
+// a run of additions until every register spills.
+template <class Vector>
+FORERUN_INLINE void settle([[maybe_unused]] Vector& value) {
+#if defined(__AVX2__) && !defined(FORERUN_EMULATED)
+  asm volatile("" : "+v"(value));
+#endif
+}
+
 FORERUN_INLINE Floats splat(float value) { return value - Floats{}; }
 FORERUN_INLINE Words splat(uint32_t value) { return value + Words{}; }
 

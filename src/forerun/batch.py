@@ -84,6 +84,8 @@ class SlotTable:
 
 
 def _padded(rows: Sequence[Sequence[int]], dtype: type[np.integer]) -> NDArray[Any]:
+    if len(rows) == 1:  # a lone reply's steps are the shortest, so they notice the difference
+        return np.array(rows, dtype)
     table = np.full((len(rows), max(map(len, rows), default=0)), -1, dtype)
     for index, row in enumerate(rows):
         if row:

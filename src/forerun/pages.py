@@ -67,6 +67,11 @@ class PagePool:
     def idle(self) -> int:
         return len(self._idle)
 
+    @property
+    def free(self) -> Sequence[int]:
+        """The next to be taken comes last."""
+        return self._free
+
     def usage(self) -> tuple[int, int, int]:
         """The pages in all, those held and those idle."""
         return self.count, len(self._ref_counts), len(self._idle)
@@ -124,6 +129,10 @@ class PagePool:
         self.trim(table, 0)
         table.cached = table.published = 0
 
+    def evict_surplus(self) -> None:
+        """A burst leaves more idle pages than the limit, which only stops the pool from growing."""
+        self._free[:0] = [self._evict() for _ in range(len(self._idle) - self._idle_limit)]
+
     def audit(self, tables: Iterable[PageTable]) -> None:
         """Raises unless exactly these tables hold pages, and every other page is accounted for."""
         held = Counter(page for table in tables for page in table.pages)
@@ -161,11 +170,15 @@ class PagePool:
         if self._free:
             page = self._free.pop()
         elif self._idle and (len(self._idle) >= self._idle_limit or self._used == self.count):
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of_hash[self._hash_of_page.pop(page)]
+            page = self._evict()
         else:
             page, self._used = self._used, self._used + 1
         self._ref_counts[page] = 1
+        return page
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of_hash[self._hash_of_page.pop(page)]
         return page
 
     def _drop(self, page: int) -> None:

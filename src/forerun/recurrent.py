@@ -49,6 +49,10 @@ class StatePool:
         self._free_rows = list(reversed(range(log_rows)))
 
     @property
+    def free(self) -> Sequence[int]:
+        return self._free
+
+    @property
     def has_room(self) -> bool:
         return len(self._sequences) < self._max_sequences
 

@@ -38,6 +38,10 @@ class SlidingPool(PagePool):
     def pages_needed(window: int, sequences: int, pass_tokens: int) -> int:
         return sequences * (pages_for(window) + _DRAFT_PAGES) + pages_for(pass_tokens)
 
+    @property
+    def sliding_free(self) -> Sequence[int]:
+        return self._detached
+
     def sliding_usage(self) -> tuple[int, int, int]:
         retained = len(self._retained)
         return self.sliding_count, len(self._attached) - retained, retained
@@ -174,6 +178,10 @@ class SlidingPool(PagePool):
     def _take(self) -> int:
         self._detach(page := super()._take())
         self._resumable.discard(page)
+        return page
+
+    def _evict(self) -> int:
+        self._detach(page := super()._evict())
         return page
 
     def _enter(self, table: PageTable, held: int, first: int) -> None:

@@ -211,6 +211,7 @@ class Scenario:
             self.seen["prefix hit"] += bool(result.metrics.cached_tokens)
             for name, counts in result.metrics.by_drafter.items():
                 self.seen[f"kept from {name}"] += counts.accepted
+                self.seen[f"drafts from {name}"] += counts.drafted
 
     def _add_case(self):
         def rehearse(case):

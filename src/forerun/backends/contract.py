@@ -147,6 +147,13 @@ class Persistent(Protocol):
         """Takes what `read` gave, for any index, in any process with an equal backend."""
 
 
+class Releasing(Protocol):
+    """A `Cache` or `RecurrentCache` that takes memory only where it is written."""
+
+    def release(self, first: int, end: int, /) -> None:
+        """Gives back what it can of these pages or states, which may then hold anything."""
+
+
 class Links(NamedTuple):
     """Each token's rows of the states that a pass uses."""
 
@@ -423,6 +430,13 @@ class LevelledBackend(Backend, Protocol):
     @property
     def weighs_inputs(self) -> bool:
         """It has a `WeighingMatrix`, which takes floats in fit4, q5_0 and fit6."""
+
+
+class QuantizingBackend(Backend, Protocol):
+    """One whose caches can also be "int8". Each key and each value then has a scale of its own."""
+
+    @property
+    def quantizes_caches(self) -> bool: ...
 
 
 class PersistentBackend(Backend, Protocol):

@@ -15,7 +15,7 @@ def check_backend(
     ] = "",
     threads: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, max=1024, help="CPU threads. [default: all cores]"),
+        typer.Option(metavar="N", min=1, max=1024, help="CPU threads. [default: the fast cores]"),
     ] = None,
 ) -> None:
     """Check each of a backend's operations against a slow reference, and then its exactness."""

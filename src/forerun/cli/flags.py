@@ -89,12 +89,12 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "quantization": Flag(str, "int8|int4", "The weights' format. [default: the checkpoint's]"),
         "speculative_config": Flag(str, "JSON", 'How to draft. {"method": "naive"} is off.'),
         "device": Flag(str, "NAME", "cpu, cuda, xpu, mps, npu or torch:NAME. auto is cpu."),
-        "threads": Flag(int, "N", "CPU threads. [default: the cores available]"),
+        "threads": Flag(int, "N", "CPU threads. [default: the fast cores]"),
         "max_model_len": Flag(int, "N", "Tokens in a prompt and its reply. [default: the model's]"),
         "max_num_seqs": Flag(int, "N", "The most choices that run at once."),
         "max_num_batched_tokens": Flag(int, "N", "The most tokens in one pass."),
         "kv_cache_tokens": Flag(int, "N", "The most tokens that the KV cache holds."),
-        "kv_cache_dtype": Flag(str, "auto|float16|float32", "The KV cache's format."),
+        "kv_cache_dtype": Flag(str, "auto|float16|float32|int8", "The KV cache's format."),
         "enable_prefix_caching": Flag(bool, None, "Reuse the work on prompts that start alike."),
         "prefix_cache_dir": Flag(str, "FOLDER", "Keep that work here, to survive a restart."),
         "prefix_cache_gb": Flag(float, "X", "The most gigabytes that this folder holds."),
@@ -115,15 +115,18 @@ def expand(command: Callable[..., None]) -> Callable[..., None]:
     """Give `command` a flag for each field of its `EngineConfig` and `SamplingParams` parameters.
 
     The command receives them built, so a bad option is refused before any model loads. Its
-    `Defaults` come from other engines' flags, by way of the context.
+    `Defaults` come from other engines' flags, by way of the context. A field that it has a
+    parameter for is left to it.
     """
     parameters = inspect.signature(command).parameters.values()
     groups = {p.name: p.annotation for p in parameters if p.annotation in FLAGS}
 
+    own = {p.name for p in parameters}
+
     @functools.wraps(command)
     def call(context: typer.Context, **values: Any) -> None:
         for name, group in groups.items():
-            fields = FLAGS[group].items()
+            fields = [it for it in FLAGS[group].items() if it[0] not in own]
             given = {key: _read(key, flag, values.pop(key)) for key, flag in fields}
             if group is EngineConfig:
                 given["speculative_config"] = _with_draft(
@@ -137,7 +140,11 @@ def expand(command: Callable[..., None]) -> Callable[..., None]:
         for p in (p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in groups)
     ]
     for group in groups.values():
-        expanded += [_parameter(f, FLAGS[group][f.name]) for f in dataclasses.fields(group)]
+        expanded += [
+            _parameter(f, FLAGS[group][f.name])
+            for f in dataclasses.fields(group)
+            if f.name not in own
+        ]
     if EngineConfig in groups.values():
         expanded.append(
             inspect.Parameter(

@@ -70,8 +70,8 @@ class EngineConfig:
     max_num_seqs: int = option(integer(1, 2**14), default=64)
     max_num_batched_tokens: int = option(integer(1, 2**20), default=512)
     kv_cache_tokens: int | None = option(integer(1, MAX_CACHE_TOKENS), default=None)
-    kv_cache_dtype: Literal["float16", "float32"] = option(
-        one_of("float16", "float32", auto="float16"), default="float16"
+    kv_cache_dtype: Literal["float16", "float32", "int8"] = option(
+        one_of("float16", "float32", "int8", auto="float16"), default="float16"
     )
     enable_prefix_caching: bool = option(boolean, default=True)
     revision: str | None = option(text(255), default=None)

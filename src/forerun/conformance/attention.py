@@ -37,6 +37,10 @@ LAYER_CASES = {
     "sliding": Case("f16", 4, 1, 64, 250, window=70, sliding=True),
     "sinks, shared cache": Case("f16", 4, 2, 32, 121, has_sinks=True, is_shared=True),
 }
+INT8_CASES = {
+    "int8 cache": Case("int8", 4, 2, 80, 121, window=70),
+}
+_TOLERANCES = {"f32": 1e-5, "f16": 5e-3, "int8": 4e-2}  # int8's reference is not quantized
 LATENT = Case("f16", 3, 1, 296, 121, is_latent=True)
 _ROWS = 12
 _PARENTS = [-1, 0, 0, 2, 1, 2, 5, 3, 6, 8, 4, 9, 11, 12, 7, 13, 15, 16, 17]
@@ -114,7 +118,7 @@ def check_attention(backend: Backend, case: Case) -> float:
         expected.append(
             reference_ops.attention(query, keys[seen], values[seen], rig.scale, rig.sinks)
         )
-    error = close("attention", found, expected, 5e-3 if case.format == "f16" else 1e-5)
+    error = close("attention", found, expected, _TOLERANCES[case.format])
 
     reset()
     alone = [rig.attend(own[at : at + 1], draft([-1], at)) for at in range(7)]

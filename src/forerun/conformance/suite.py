@@ -37,7 +37,8 @@ def checks_of(device: str, threads: int | None = None) -> dict[str, Check]:
         checks[f"linear, {name}"] = partial(matmul.check_linear, backend, kind)
     for (name, routing), format in zip(matmul.ROUTINGS.items(), ("int4", "f16"), strict=True):
         checks[f"experts, {name}"] = partial(matmul.check_experts, backend, KINDS[format], routing)
-    for name, case in attention.CASES.items():
+    quantized = attention.INT8_CASES if getattr(backend, "quantizes_caches", False) else {}
+    for name, case in (attention.CASES | quantized).items():
         checks[f"attention, {name}"] = partial(attention.check_attention, backend, case)
     checks["draws"] = partial(draws.check_draws, backend)
     checks["guesses"] = partial(draws.check_guesses, backend)

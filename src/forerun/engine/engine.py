@@ -216,6 +216,8 @@ class Engine:
     def _free_sequence(self, seq: Sequence) -> None:
         self.speculator.forget(seq)
         self.scheduler.finish(seq)
+        if not (self.scheduler.running or self.scheduler.waiting):
+            self.runner.kv.release_memory(evicts=False)
 
     def _fail(self, errors: dict[int, Exception]) -> list[Event]:
         for request_id in errors:

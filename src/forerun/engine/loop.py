@@ -1,6 +1,7 @@
 """The loop that drives an engine: for `LLM` in its callers' threads, and for a server or a
 replica in a thread of its own."""
 
+import contextlib
 import functools
 import queue
 from collections import defaultdict
@@ -10,6 +11,8 @@ from forerun.engine.engine import Engine, Event
 from forerun.engine.recovery import as_request_error
 from forerun.engine.request import Request
 from forerun.outputs import Delta
+
+IDLE_SECONDS = 600.0  # longer than an agent usually waits for a tool
 
 Listener = Callable[[list[Event]], None]
 
@@ -47,7 +50,7 @@ class EngineLoop:
             if self._commands.empty() and self.engine.has_work:
                 self.step()
             else:
-                self._commands.get()()
+                self._next_command()()
 
     def run_commands(self) -> None:
         while not self._commands.empty():
@@ -64,6 +67,12 @@ class EngineLoop:
         self.steps += 1
         for listener, events in events_of.items():
             listener(events)
+
+    def _next_command(self) -> Callable[[], None]:
+        with contextlib.suppress(queue.Empty):
+            return self._commands.get(timeout=IDLE_SECONDS)
+        self.engine.runner.kv.release_memory(evicts=True)
+        return self._commands.get()
 
     def _add(self, id: int, request: Request, prompt_index: int, listener: Listener) -> None:
         try:

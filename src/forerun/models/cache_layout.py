@@ -19,11 +19,12 @@ from forerun.backends.contract import (
 from forerun.config import EngineConfig
 from forerun.config.engine import MAX_CACHE_TOKENS
 from forerun.config.speculative import MAX_SPECULATIVE_TOKENS
-from forerun.errors import InsufficientMemoryError
+from forerun.errors import DeviceError, InsufficientMemoryError
 from forerun.pages import PagePool, pages_for
 from forerun.recurrent import StatePool
 from forerun.sliding import SlidingPool
 
+_FORMATS: dict[str, Format] = {"float16": "f16", "float32": "f32", "int8": "int8"}
 _WORKING_BYTES = 128 << 20  # activations and logits
 _MIN_STATES = 2  # one sequence's, and the one that its chunks end in
 _KEPT_SNAPSHOTS = 32  # beyond a state for each sequence. A conversation keeps two or three
@@ -69,7 +70,12 @@ class CacheLayout:
         self.recurrent_groups = Counter(it for it in specs if isinstance(it, RecurrentShape))
         self.state_bytes = 4 * sum(it.state_floats for it in self.recurrent_groups.elements())
         self.log_row_bytes = 4 * sum(it.log_floats for it in self.recurrent_groups.elements())
-        self.format: Format = "f32" if config.kv_cache_dtype == "float32" else "f16"
+        self.format = _FORMATS[config.kv_cache_dtype]
+        if self.format == "int8" and not getattr(backend, "quantizes_caches", False):
+            raise DeviceError(
+                f"kv_cache_dtype int8 cannot be used on {config.device}, whose backend is no "
+                "QuantizingBackend; leave the option out"
+            )
         self._backend, self._config = backend, config
         windows = sorted({spec.window for spec in self.groups} or {0})
         self.batch_window = windows[0] if len(windows) == 1 else 0

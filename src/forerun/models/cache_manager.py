@@ -1,5 +1,6 @@
 """The one owner of cached state: a model's, and its drafter's. Nothing else edits a pool."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from forerun.backends.contract import (
     RecurrentBackend,
     RecurrentCache,
     RecurrentShape,
+    Releasing,
     States,
 )
 from forerun.batch import Slot, SlotTable
@@ -28,6 +30,8 @@ from forerun.sliding import SlidingPool
 
 # A later prompt may leave this one anywhere, and then computes from the snapshot before.
 _DISK_SNAPSHOT_PAGES = 16
+# Free ones that keep their memory, so that a short request waits for none.
+_READY_PAGES, _READY_STATES = 4, 2
 
 
 class StateGroup(Protocol):
@@ -212,6 +216,18 @@ class KVCacheManager:
         if self.draft and table.draft:
             self.draft.free(table.draft)
 
+    def release_memory(self, evicts: bool) -> None:
+        """Gives the system what is free. If it `evicts`, that includes surplus prefixes."""
+        if evicts:
+            self.pool.evict_surplus()
+        _release(self._caches, self.pool.free[:-_READY_PAGES])
+        if self._sliding_pool:
+            _release(self._sliding_caches, self._sliding_pool.sliding_free[:-_READY_PAGES])
+        if self.states:
+            _release(self._recurrent_caches, self.states.free[:-_READY_STATES])
+        if self.draft:
+            self.draft.release_memory(evicts)
+
     def audit(self, tables: Sequence[PageTable]) -> None:
         """Raises unless exactly these tables hold pages."""
         self.pool.audit(tables)
@@ -286,3 +302,12 @@ class KVCacheManager:
             sources, targets = pool.sliding_entries(sources), pool.sliding_entries(targets)
             for cache in self._sliding_caches:
                 cache.copy(sources, targets)
+
+
+def _release(caches: Sequence[Any], indices: Sequence[int]) -> None:
+    """In runs, since the system takes only whole pages of its own."""
+    releasing: list[Releasing] = [it for it in caches if hasattr(it, "release")]
+    for _, run in itertools.groupby(enumerate(sorted(indices)), lambda it: it[1] - it[0]):
+        own = [index for _, index in run]
+        for cache in releasing:
+            cache.release(own[0], own[-1] + 1)

@@ -22,7 +22,7 @@ from forerun.backends.contract import (
     RecurrentShape,
     Tensor,
 )
-from forerun.backends.cpu import _native, limits
+from forerun.backends.cpu import _native, limits, topology
 from forerun.backends.levels import LAYOUTS, Levels
 from forerun.batch import Batch, SlotTable
 from forerun.errors import OptionError
@@ -102,50 +102,62 @@ class CpuStates(_native.States):
 
 
 class CpuLogits:
-    def __init__(self, kernels: _native.Kernels, values: Floats, experts_read: float = 0) -> None:
+    def __init__(
+        self,
+        kernels: _native.Kernels,
+        values: Floats,
+        experts_read: float = 0,
+        cpu: _native.Cpu | None = None,  # whose threads share each row
+    ) -> None:
         self.experts_read = experts_read
-        self._kernels = kernels
-        self._values = values
+        self._kernels, self._values, self._cpu = kernels, values, cpu
 
     def draws(self, count: int, describe: Callable[[int], Draw]) -> Callable[[int], int]:
         return lambda index: self._draw(describe(index))
 
     def guesses(self, draws: Sequence[Draw], count: int) -> list[list[tuple[int, float]]]:
+        kernels, cpu = self._kernels, self._cpu
         return [
             _native.guesses(
-                self._kernels, self._adjusted(draw), *draw.filters, draw.seed, draw.position, count
+                kernels, self._adjusted(it), *it.filters, it.seed, it.position, count, cpu
             )
-            for draw in draws
+            for it in draws
         ]
 
     def spread(self, ids: NDArray[np.int64], size: int) -> "CpuLogits":
         values = np.full((len(self._values), size + 1), -np.inf, np.float32)
         for row, own in zip(values, self._values, strict=True):
             row[ids] = own
-        return CpuLogits(self._kernels, values[:, :size])
+        return CpuLogits(self._kernels, values[:, :size], cpu=self._cpu)
 
     def foresee(self, rows: range, tokens: Sequence[int] | None, count: int) -> None:
         """Nothing is gained here by working ahead."""
 
     def logprobs(self, row: int, token: int, count: int) -> list[tuple[int, float, int]]:
-        return _native.logprobs(self._kernels, self._values[row], token, count)
+        return _native.logprobs(self._kernels, self._values[row], token, count, self._cpu)
 
     def numpy(self) -> Floats:
         return self._values
 
     def _draw(self, draw: Draw) -> int:
         logits = self._adjusted(draw)
-        return _native.draw(self._kernels, logits, *draw.filters, draw.seed, draw.position)
+        return _native.draw(
+            self._kernels, logits, *draw.filters, draw.seed, draw.position, self._cpu
+        )
 
     def _adjusted(self, draw: Draw) -> Floats:
         logits: Floats = self._values[draw.row]
-        return logits if draw.adjustments is None else _native.adjust(logits, *draw.adjustments)
+        if draw.adjustments is None:
+            return logits
+        return _native.adjust(self._kernels, logits, *draw.adjustments, self._cpu)
 
 
 class CpuPass:
-    def __init__(self, kernels: _native.Kernels, program: _native.Program) -> None:
+    def __init__(
+        self, kernels: _native.Kernels, cpu: _native.Cpu, program: _native.Program
+    ) -> None:
         self.program = program
-        self._kernels = kernels
+        self._kernels, self._cpu = kernels, cpu
         self._results: Floats = np.empty((0, 0), np.float32)
 
     def __call__(
@@ -159,26 +171,26 @@ class CpuPass:
         hears_signals = threading.current_thread() is threading.main_thread()
         recalled, remembered = links or (None, None)
         experts_read = self.program.run(batch, results, rows, recalled, remembered, hears_signals)
-        return CpuLogits(self._kernels, results, experts_read)
+        return CpuLogits(self._kernels, results, experts_read, self._cpu)
 
 
 class CpuBackend:
     layouts = frozenset(LAYOUTS)
-    reorders_inputs = weighs_inputs = True
+    reorders_inputs = weighs_inputs = quantizes_caches = True
 
     def __init__(self, threads: int | None = None) -> None:
         self.kernels = choose_kernels()
         self.isa = self.kernels.name
         threads = threads or limits.usable_cores()
         try:
-            self._cpu = _native.Cpu(self.kernels, threads)
+            self._cpu = _native.Cpu(self.kernels, threads, topology.seats_for(threads))
         except RuntimeError as error:
             raise OptionError(f"cannot start {threads} threads: {error}", "threads") from None
 
     @property
     def arithmetic(self) -> str:
         """RoPE's sines come from the C library."""
-        return " ".join(platform.libc_ver())
+        return platform.mac_ver()[0] or " ".join(platform.libc_ver())
 
     def free_memory(self) -> int:
         return limits.free_memory()
@@ -228,4 +240,4 @@ class CpuBackend:
         program = _native.Program(self._cpu)
         # The program takes only this backend's matrices and caches, and checks that it got them.
         program.finish(forward(cast(Ops, program)))
-        return CpuPass(self.kernels, program)
+        return CpuPass(self.kernels, self._cpu, program)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import psutil
 
+from forerun.backends.cpu.topology import fast_cores
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Threads beyond a cgroup's quota would get the whole pool throttled."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [cores or 1]
+    limits = [fast_cores(root)]
     for group in _groups(root, "cpu"):
         match _words(group / "cpu.max", group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():

@@ -47,9 +47,14 @@ class Partial(NamedTuple):
     totals: torch.Tensor
 
 
+def query_dtype(layer: torch.Tensor) -> torch.dtype:
+    """In which keys and values are multiplied too."""
+    return torch.float16 if layer.dtype == torch.int8 else layer.dtype
+
+
 def tile_shape(group: int, layer: torch.Tensor) -> tuple[int, int]:
     """A tile's tokens and its rows. The heads that share keys are rows of one tile."""
-    is_small = layer.element_size() * layer.shape[-1] <= 256
+    is_small = query_dtype(layer).itemsize * layer.shape[-1] <= 256
     rows = max(64 if is_small else 16, triton.next_power_of_2(group))
     return rows // group, rows
 
@@ -65,17 +70,18 @@ def attend(
     jobs: Jobs,
     queries: Value,
     layer: torch.Tensor,
+    sizes: torch.Tensor | None,
     scale: float,
     partial: Partial,
 ) -> Launch:
     _, _, kv_heads, head_dim = layer.shape
     group, dimensions = queries.width // head_dim // kv_heads, _padded(head_dim)
     step = _KEYS.value if dimensions <= 256 else 16  # wide heads would overflow shared memory
-    stage_bytes = len(layer) * step * dimensions * layer.element_size()
+    stage_bytes = len(layer) * step * dimensions * query_dtype(layer).itemsize
     return launch(
         _attend,
         (triton.cdiv(2 * gpu.processors, kv_heads), kv_heads),
-        *(queries.data, layer[0], layer[1] if len(layer) > 1 else None, *partial, *jobs),
+        *(queries.data, *_planes(layer), *_planes(sizes), *partial, *jobs),
         *(packed.table, packed.records, packed.mask_offsets, packed.ancestors, float(scale)),
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -100,6 +106,11 @@ def merge(
         HEAD_DIM=head_dim,
         DIMENSIONS=_padded(head_dim),
     )
+
+
+def _planes(layer: torch.Tensor | None) -> list[torch.Tensor | None]:
+    """The keys' and the values', or None for each that there is not."""
+    return [*(() if layer is None else layer), None, None][:2]
 
 
 def _padded(head_dim: int) -> int:
@@ -140,10 +151,29 @@ def _list_jobs(
 
 
 @triton.jit
+def _entries(
+    plane: tl.tensor,
+    sizes: tl.tensor,
+    vectors: tl.tensor,
+    used: tl.tensor,
+    dimensions: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    inside = used[:, None] & (dimensions < HEAD_DIM)[None, :]
+    entries = tl.load(plane + vectors * HEAD_DIM + dimensions[None, :], inside, 0)
+    if sizes is not None:
+        scales = tl.load(sizes + vectors, used[:, None], 0).to(tl.float32) * (1 / 127)
+        entries = (entries.to(tl.float32) * scales).to(tl.float16)
+    return entries
+
+
+@triton.jit
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_sizes: tl.tensor,
+    value_sizes: tl.tensor,
     all_sums: tl.tensor,
     tops: tl.tensor,
     totals: tl.tensor,
@@ -192,12 +222,12 @@ def _attend(
             places = tl.where(depths >= 0, draft_start + columns, positions)
             page = tl.load(pages + places // PAGE_TOKENS, used, 0).to(tl.int64)
             entries = page * PAGE_TOKENS + places % PAGE_TOKENS
-            stored = ((entries * KV_HEADS + kv_head) * HEAD_DIM)[:, None] + dimensions[None, :]
-            block_keys = tl.load(keys + stored, used[:, None] & real, 0)
+            vectors = (entries * KV_HEADS + kv_head)[:, None]
+            block_keys = _entries(keys, key_sizes, vectors, used, dimensions, HEAD_DIM)
             if values is None:  # a latent cache
                 block_values = block_keys
             else:
-                block_values = tl.load(values + stored, used[:, None] & real, 0)
+                block_values = _entries(values, value_sizes, vectors, used, dimensions, HEAD_DIM)
 
             scores = tl.dot(tile, tl.trans(block_keys), input_precision="ieee") * scale
             seen = (positions[None, :] >= starts[:, None]) & (positions[None, :] < ends[:, None])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.contract import Activation, Glu, Routing
-from forerun.backends.cuda import attention, experts, matmul, rowwise
+from forerun.backends.cuda import attention, experts, int8_cache, matmul, rowwise
 from forerun.backends.cuda.attention import Jobs
 from forerun.backends.cuda.buffers import Buffers, Rows, Value
 from forerun.backends.cuda.gpu import Gpu, Launch
@@ -157,7 +157,7 @@ class Planner:
         self.launches.append(rowwise.copy(x.data, states.rows, x.rows, None, self._space.links[1]))
 
     def store(self, kv: Operand, cache: DeviceCache, layer: int) -> None:
-        self._store(self._space.packed, kv, None, cache.entries[layer])
+        self._store(self._space.packed, kv, None, cache, layer)
 
     def attention(self, qkv: Operand, cache: DeviceCache, layer: int, scale: float) -> Value:
         return self.layer_attention(qkv, cache, layer, scale, None, True, None)
@@ -177,15 +177,18 @@ class Planner:
         width = (x if isinstance(x, Value) else x.x).width - stores * stored[:, 0].numel()
         heads, lanes = width // shape.head_dim, attention.LANES.value
         jobs = self._listed_jobs(attention.tile_shape(heads // shape.heads, stored)[0])
-        queries = self._new(self._tokens, width, stored.dtype)
-        sizes = width, heads, heads
-        partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in sizes))
+        queries = self._new(self._tokens, width, attention.query_dtype(stored))
+        widths, sizes = (width, heads, heads), cache.sizes(layer)
+        partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in widths))
         out = self._new(self._tokens, width, space.compute_dtype)
-        self._store(packed, x, queries.data, stored if stores else None)
+        merged = out if sizes is None else self._new(self._tokens, width)
+        self._store(packed, x, queries, cache, layer, stores)
         self.launches += [
-            attention.attend(space.gpu, packed, jobs, queries, stored, scale, partial),
-            attention.merge(packed, partial, shape.head_dim, sinks, out),
+            attention.attend(space.gpu, packed, jobs, queries, stored, sizes, scale, partial),
+            attention.merge(packed, partial, shape.head_dim, sinks, merged),
         ]
+        if sizes is not None:
+            self.launches.append(int8_cache.turn(merged, shape.head_dim, out))
         return out
 
     def slice_heads(self, x: Operand, heads: int, start: int, width: int) -> Value:
@@ -323,10 +326,28 @@ class Planner:
         return out
 
     def _store(
-        self, packed: Packed, x: Operand, queries: Tensor | None, layer: Tensor | None
+        self,
+        packed: Packed,
+        x: Operand,
+        queries: Value | None,
+        cache: DeviceCache,
+        layer: int,
+        stores: bool = True,
     ) -> None:
-        given = x if isinstance(x, Rotated) else Rotated(x)
-        self.launches.append(rowwise.place(given, queries, layer, packed.cache_entries))
+        """Also puts the leading columns in `queries`."""
+        stored, entries = cache.entries[layer], packed.cache_entries
+        if (sizes := cache.sizes(layer)) is None:
+            given, leading = (
+                x if isinstance(x, Rotated) else Rotated(x),
+                queries.data if queries else None,
+            )
+            self.launches.append(rowwise.place(given, leading, stored if stores else None, entries))
+            return
+        x = self.plain(x)
+        if queries:
+            self.launches.append(int8_cache.turn(x, cache.shape.head_dim, queries))
+        if stores:
+            self.launches.append(int8_cache.store(x, stored, sizes, entries))
 
     def _listed_jobs(self, tile_tokens: int) -> Jobs:
         if tile_tokens not in self._jobs:

@@ -330,7 +330,7 @@ def _geglu(x: tl.tensor, out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -
     gate = tl.load(gates, inside, 0).to(tl.float32)
     exponent = tl.minimum(-1.59576912 * (gate + 0.044715 * gate * gate * gate), 80.0)
     gated = gate / (1 + tl.exp(exponent)) * tl.load(gates + WIDTH, inside, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, _saturated(gated, out.dtype.element_ty), inside)
+    tl.store(out + row * WIDTH + columns, saturated(gated, out.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -356,7 +356,7 @@ def _rotations(
 
 
 @triton.jit
-def _saturated(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def saturated(values: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """An infinite value would spoil the earlier rows of its tile, which weigh it by zero."""
     if tl.float16 == TYPE:
         values = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
@@ -400,10 +400,10 @@ def _place(
 
     LEADING: tl.constexpr = WIDTH - (1 if values is None else 2) * KEY_WIDTH
     if leading is not None:
-        narrowed = _saturated(own, leading.dtype.element_ty)
+        narrowed = saturated(own, leading.dtype.element_ty)
         tl.store(leading + row * LEADING + columns, narrowed, columns < LEADING)
     if keys is not None:
-        stored, offsets = _saturated(own, keys.dtype.element_ty), columns - LEADING
+        stored, offsets = saturated(own, keys.dtype.element_ty), columns - LEADING
         places = tl.load(entries + row).to(tl.int64) * KEY_WIDTH + offsets
         tl.store(keys + places, stored, (offsets >= 0) & (offsets < KEY_WIDTH))
         if values is not None:

@@ -13,7 +13,7 @@ from forerun.backends.torch.matrix import DeviceMatrix, FloatTypes
 
 class DeviceMemory:
     layouts = frozenset({"int4", "q8_0", "q4_1"})
-    reorders_inputs = False
+    reorders_inputs, quantizes_caches = False, True
 
     def __init__(self, device: torch.device, float_types: FloatTypes) -> None:
         self.device = device

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from forerun.backends.contract import Activation, Floats, Glu, Links, Routing
-from forerun.backends.torch.attention import TorchBatch, attend
+from forerun.backends.torch.attention import TorchBatch, attend, store
 from forerun.backends.torch.matrix import DeviceMatrix
 from forerun.backends.torch.recurrent import DeviceRecurrentCache
 from forerun.backends.torch.storage import DeviceCache, DeviceStates, upload
@@ -161,7 +161,7 @@ class TorchOps:
         return cache.delta_rule(self._batch.steps, layer, qkv, gates, rates, biases)
 
     def store(self, kv: Tensor, cache: DeviceCache, layer: int) -> None:
-        _store(self._batch, kv, cache.entries[layer])
+        store(kv, cache, layer, self._batch.entries)
 
     def attention(self, qkv: Tensor, cache: DeviceCache, layer: int, scale: float) -> Tensor:
         return self.layer_attention(qkv, cache, layer, scale, None, True, None)
@@ -182,8 +182,11 @@ class TorchOps:
         )
         if stores:
             x, kv = x.tensor_split([-stored[:, 0].numel()], 1)
-            _store(batch, kv, stored)
-        return torch.cat([attend(x[rows], stored, it, scale, sinks) for rows, it in batch.tiles])
+            store(kv, cache, layer, batch.entries)
+        sizes = cache.sizes(layer)
+        return torch.cat(
+            [attend(x[rows], stored, it, scale, sinks, sizes) for rows, it in batch.tiles]
+        )
 
     def output_rows(self, x: Tensor) -> Tensor:
         return x[self._index(self._batch.output_rows)]
@@ -196,12 +199,6 @@ def _activate(x: Tensor, activation: Activation) -> Tensor:
     if activation == "none":
         return x
     return (x if activation == "silu" else 1) / (1 + (-x).exp())
-
-
-def _store(batch: TorchBatch, kv: Tensor, layer: Tensor) -> None:
-    most = torch.finfo(layer.dtype).max
-    rows = kv.clamp(-most, most).to(layer.dtype).view(len(kv), len(layer), *layer.shape[2:])
-    layer.index_copy_(1, batch.entries, rows.transpose(0, 1))
 
 
 def _route(scores: Tensor, routing: Routing, bias: Tensor) -> tuple[Tensor, Tensor]:

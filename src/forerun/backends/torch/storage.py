@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from forerun.backends.contract import Bytes, CacheShape, Format, LatentShape
 from forerun.pages import PAGE_TOKENS
 
-_CACHE_TYPES = {"f32": torch.float32, "f16": torch.float16}
+_CACHE_TYPES = {"f32": torch.float32, "f16": torch.float16, "int8": torch.int8}
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -38,8 +38,8 @@ def _planes(shape: CacheShape) -> int:
 
 
 def page_bytes(shape: CacheShape, format: Format) -> int:
-    values = _planes(shape) * shape.layers * PAGE_TOKENS * shape.heads * shape.head_dim
-    return values * _CACHE_TYPES[format].itemsize
+    vectors = _planes(shape) * shape.layers * PAGE_TOKENS * shape.heads
+    return vectors * (shape.head_dim * _CACHE_TYPES[format].itemsize + 2 * (format == "int8"))
 
 
 class DeviceCache:
@@ -47,18 +47,30 @@ class DeviceCache:
 
     def __init__(self, device: torch.device, shape: CacheShape, format: Format, pages: int) -> None:
         self.shape = shape
-        size = (shape.layers, _planes(shape), pages * PAGE_TOKENS, shape.heads, shape.head_dim)
-        self.entries = torch.empty(size, dtype=_CACHE_TYPES[format], device=device)
+        size = (shape.layers, _planes(shape), pages * PAGE_TOKENS, shape.heads)
+        self.entries = torch.empty(*size, shape.head_dim, dtype=_CACHE_TYPES[format], device=device)
+        self._parts = [self.entries]
+        if format == "int8":
+            self._parts.append(torch.empty(*size, 1, dtype=torch.float16, device=device))
+
+    def sizes(self, layer: int) -> torch.Tensor | None:
+        """In int8, the value of level 127 in each key and each value."""
+        return self._parts[1][layer] if len(self._parts) > 1 else None
 
     def copy(self, sources: Sequence[int], targets: Sequence[int], /) -> None:
         old, new = upload(np.array([sources, targets], np.int64), self.entries.device)
-        self.entries.index_copy_(2, new, self.entries.index_select(2, old))
+        for part in self._parts:
+            part.index_copy_(2, new, part.index_select(2, old))
 
     def read(self, page: int, /) -> Bytes:
-        return bytes_of(self.entries.narrow(2, page * PAGE_TOKENS, PAGE_TOKENS))
+        return bytes_of(*self._page(page))
 
     def write(self, page: int, data: Bytes, /) -> None:
-        set_bytes(data, self.entries.narrow(2, page * PAGE_TOKENS, PAGE_TOKENS))
+        set_bytes(data, *self._page(page))
+
+    def _page(self, page: int) -> list[torch.Tensor]:
+        own = (part.narrow(2, page * PAGE_TOKENS, PAGE_TOKENS) for part in self._parts)
+        return [it.view(self.entries.dtype) for it in own]
 
 
 class DeviceStates:

@@ -19,11 +19,18 @@ class Notice(NamedTuple):
     reason: str
 
 
+class Substitute(NamedTuple):
+    """The nearest that Forerun has, with a notice."""
+
+    settings: Settings
+    effect: str
+
+
 class Refusal(NamedTuple):
     advice: str
 
 
-Outcome = Settings | Notice | Refusal
+Outcome = Settings | Notice | Substitute | Refusal
 Rule = Callable[[Any], Outcome]  # a ValueError from it is a refusal too
 Reader = Callable[[Any], Any]
 

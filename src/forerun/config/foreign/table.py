@@ -8,8 +8,10 @@ keywords are the same names with underscores.
 from forerun.config.foreign import values
 from forerun.config.foreign.rules import (
     AS_IT_IS,
+    Notice,
     Refusal,
     Rule,
+    Substitute,
     by_value,
     count,
     file_text,
@@ -52,6 +54,9 @@ _ABSENT = "Forerun has no such feature; leave it out"
 
 _ROPE = "hf_overrides.rope_scaling"
 
+_INT8_CACHE = Substitute(
+    {"kv_cache_dtype": "int8"}, "keys and values are both cached in int8, with a scale for each"
+)
 _DEVICE = by_value({"none": {"device": "cpu"}, "cuda0": {"device": "cuda"}}, sets("device"))
 
 TABLE: dict[str, Rows] = {}
@@ -68,8 +73,12 @@ TABLE["own"] = [
     (
         "--kv-cache-dtype=",
         by_value(
-            {name: {"kv_cache_dtype": name} for name in ("auto", "float16", "float32")},
-            refused("use auto, float16 or float32"),
+            {name: {"kv_cache_dtype": name} for name in ("auto", "float16", "float32", "int8")}
+            | dict.fromkeys(
+                ("fp8", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head", "fp8_per_token_head"),
+                _INT8_CACHE,
+            ),
+            refused("use auto, float16, float32 or int8"),
         ),
     ),
 ]
@@ -360,8 +369,12 @@ TABLE["llama.cpp"] = [
     (
         "--cache-type-k= -ctk= --cache-type-v= -ctv=",
         by_value(
-            {"f16": AS_IT_IS, "f32": {"kv_cache_dtype": "float32"}},
-            refused("use f16 or f32, and --kv-cache-tokens to save memory"),
+            {
+                "f16": Notice("keys and values share one format, which is f16 by default"),
+                "f32": {"kv_cache_dtype": "float32"},
+                "q8_0": _INT8_CACHE,
+            },
+            refused("use f16, f32 or q8_0"),
         ),
     ),
     ("-dev=", _DEVICE),

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forerun.config.checks import brief, merged, suggestion
 from forerun.config.foreign import values
-from forerun.config.foreign.rules import Notice, Refusal, Rule, Settings
+from forerun.config.foreign.rules import Notice, Refusal, Rule, Settings, Substitute
 from forerun.config.foreign.table import TABLE
 from forerun.config.speculative import ALIASES, SpeculativeConfig
 from forerun.errors import OptionError
@@ -60,16 +60,21 @@ class Translation:
         self.sources: dict[str, str] = {}  # the option that each setting came from
         self.refusals: list[OptionError] = []
         self._ignored: dict[str, list[str]] = {}  # names by reason; a value may be a secret
+        self._substituted: dict[str, list[str]] = {}
 
     @property
     def notices(self) -> list[str]:
-        return [f"ignoring {', '.join(names)}: {why}" for why, names in self._ignored.items()]
+        ignored = [f"ignoring {', '.join(names)}: {why}" for why, names in self._ignored.items()]
+        return ignored + [f"{', '.join(names)}: {it}" for it, names in self._substituted.items()]
 
     def add(self, name: str, rule: Rule, value: Any, within: str = "") -> None:
         try:
             outcome = rule(value)
         except ValueError as error:
             outcome = Refusal(str(error))
+        if isinstance(outcome, Substitute):
+            self._substituted.setdefault(outcome.effect, []).append(name)
+            outcome = outcome.settings
         if isinstance(outcome, Notice):
             self._ignored.setdefault(outcome.reason, []).append(name)
         elif isinstance(outcome, Refusal):
