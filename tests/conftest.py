@@ -20,6 +20,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on th
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+collect_ignore = ["test_cuda.py"] * (sys.platform == "darwin")  # which Triton is not built for
+
 VECTOR_SETS = ["avx2", "avx512bw", "avx512"] if platform.machine() == "x86_64" else ["neon"]
 
 

@@ -61,6 +61,13 @@ def target_rows(clock):
     return [rows for who, rows in clock.passes if who == "target"]
 
 
+@pytest.mark.parametrize(("count", "row", "most_passes"), [(1, 0.1, 20), (8, 0.05, 30)])
+def test_sure_drafts_stay_deep_where_rows_are_dear(tiny, replies, count, row, most_passes):
+    llm, clock = with_oracle(tiny, Oracle(replies, lambda *_: True, lambda _: 0.99), row)
+    llm.generate([prompt(length) for length in range(1, count + 1)], PARAMS)
+    assert len(target_rows(clock)) < most_passes
+
+
 def test_the_cost_curve_finds_a_tiles_edge_through_noise_and_drift():
     def truth(rows):
         return 0.05 * (1 + 0.01 * rows + 0.4 * (rows > 8))

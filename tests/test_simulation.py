@@ -17,6 +17,7 @@ EVENTS = {
         f"kept from {name}"
         for name in (*LOOKUPS, "draft_model", "mtp", "eagle3", "dflash", "dspark")
     ),
+    "drafts from primed",  # a random model has no habits for it to learn
     *("paused planner", "retried model", "catching up", "drafter switched off"),
     *("pause", "resume", "abort", "takeover", "preemption", "prefix hit"),
     *("late mask", "abandoned pass", "failed request"),

@@ -1,12 +1,18 @@
 """The models, formats, limits and drafters that a scenario draws its engine from."""
 
 import copy
+import math
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+from forerun.config import EngineConfig
+from forerun.training import priming
 from tiny_adapters import write_adapter
-from tiny_gguf import mixed
-from tiny_heads import write_every_head
+from tiny_blocks import BlockReference
+from tiny_gguf import convert, mixed
+from tiny_gguf_drafters import block_gguf, eagle3_gguf
+from tiny_heads import Eagle3Reference, load_target, write_every_head
 from tiny_models import FAMILIES, write_tiny
 from tiny_quantized import write_quantized
 
@@ -44,6 +50,9 @@ def write_zoo(folder):
         models[f"{name} head"] = Model(target, head)
     trained = {"method": "mtp", "model": TRAINED / "head"}
     models["trained head"] = Model(TRAINED / "target", trained, is_small=True)
+    block = {"method": "dflash", "model": TRAINED / "block"}
+    models["trained block"] = models["trained head"]._replace(head=block)
+    models |= _published(models["eagle3 head"].folder, folder / "published")
     for name, format in QUANTIZED.items():
         stored, _ = write_quantized(models[name].folder, folder / format, format)
         models[f"{name} in {format}"] = models[name]._replace(folder=stored)
@@ -51,7 +60,22 @@ def write_zoo(folder):
     base = models["qwen2"].folder  # which, as its own drafter, runs without the adapter
     models["qwen2"] = Model(base, lora=write_adapter(base, folder / "adapter", size=0.03))
     useless = write_tiny("llama", folder / "useless", seed=1, num_hidden_layers=1)
+    (folder / "weights").mkdir(0o700)
+    with mock.patch.object(priming, "MAX_TOKENS", 200):
+        for family in FAMILIES:
+            config = EngineConfig(model=models[family].folder, threads=1)
+            priming.prime(config, folder / "weights", math.inf, lambda *_: None)
     return Zoo(models, useless, models["qwen3_5_text"].folder, folder / "cache")
+
+
+def _published(source, folder):
+    """A GGUF with drafters beside it, for `auto` to find."""
+    folder.mkdir()
+    model, target = convert(source).write(folder / "m-F32.gguf"), load_target(source)
+    block_gguf(source, BlockReference(target, "dflash2")).write(folder / "dflash-m-F32.gguf")
+    eagle3_gguf(source, Eagle3Reference(target)).write(folder / "eagle3-m-F32.gguf")
+    methods = "dflash", "eagle3"
+    return {f"published {it}": Model(model, {"method": it, "model": "auto"}) for it in methods}
 
 
 def draw_engine(rng, zoo, model):
@@ -61,7 +85,7 @@ def draw_engine(rng, zoo, model):
         "model": model.folder,
         "lora": model.lora,
         "quantization": rng.choice([None, "int8", "int4"]),
-        "kv_cache_dtype": rng.choice(["float16", "float32"]),
+        "kv_cache_dtype": rng.choice(["float16", "float32", "int8"]),
         "max_model_len": None if model.is_small else rng.choice([None, None, 150]),
         "threads": rng.choice([1, 1, 1, 2]),
         "max_num_seqs": rng.choice([1, 3, 8, 64]),

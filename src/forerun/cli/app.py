@@ -14,6 +14,7 @@ from forerun.cli.cache import cache
 from forerun.cli.chat import chat
 from forerun.cli.check_backend import check_backend
 from forerun.cli.generate import generate
+from forerun.cli.prime import prime
 from forerun.cli.serve import serve
 from forerun.cli.train_head import train_head
 from forerun.config.defaults import Defaults
@@ -38,6 +39,7 @@ _ENGINE_COMMANDS: dict[str, Callable[..., None]] = {
 for _name, _command in _ENGINE_COMMANDS.items():
     app.command(_name)(flags.expand(_command))
 app.command()(cache)
+app.command()(prime)
 app.command()(train_head)
 app.command()(check_backend)
 

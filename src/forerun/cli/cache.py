@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from forerun.cli import results, terminal
-from forerun.config.weight_cache import WeightCache
+from forerun.config.weight_cache import GUESSES_SUFFIX, WeightCache
 
 
 def cache(
@@ -24,8 +24,12 @@ def cache(
     entries = (store := Store(settings.folder, settings.max_bytes)).entries()
     size = sum(it.bytes for it in entries)
     total = f"{results.count(len(entries), 'model')}, {size / 1e9:.2f} GB"
+    if tables := list(store.folder.glob(f"{'[0-9a-f]' * 64}{GUESSES_SUFFIX}")):
+        total += f", and {results.count(len(tables), 'primed table')}"
     if clear:
         store.clear()
+        for table in tables:
+            table.unlink(missing_ok=True)
         return terminal.note(f"deleted {total}, from {store.folder}")
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used_at))

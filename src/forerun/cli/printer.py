@@ -8,7 +8,7 @@ from forerun.cli import jsontext, results, terminal
 from forerun.config import SamplingParams
 from forerun.outputs import Delta, Metrics
 
-_CODES = {"ngram": 32, "suffix": 36, "recycle": 33, "prediction": 34, "grammar": 31}
+_CODES = {"ngram": 32, "suffix": 36, "recycle": 33, "primed": 93, "prediction": 34, "grammar": 31}
 _MODEL_CODE = 35  # a draft model or a head; an engine has one at most
 
 

@@ -52,7 +52,7 @@ def train_head(
     ] = "int8",
     device: Annotated[str, typer.Option(metavar="NAME", help="Where it runs and trains.")] = "auto",
     threads: Annotated[
-        int | None, typer.Option(metavar="N", help="CPU threads. [default: the cores available]")
+        int | None, typer.Option(metavar="N", help="CPU threads. [default: the fast cores]")
     ] = None,
     revision: Annotated[
         str | None, typer.Option(metavar="REF", help="A branch, tag or commit of the model.")

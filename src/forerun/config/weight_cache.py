@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from forerun.config.checks import number, refusal
 
 GIGABYTES = number(1e-6, 1e6)
+GUESSES_SUFFIX = ".guesses"  # of the tables that `forerun prime` keeps in the same folder
 
 _SWITCH = "FORERUN_WEIGHT_CACHE"
 _FOLDER, _BOUND = f"{_SWITCH}_DIR", f"{_SWITCH}_GB"

@@ -24,7 +24,6 @@ class DraftState:
     row_of: dict[Path, int] = field(default_factory=dict)
     first_state: int = 0
     known: int = 0  # the reply's length when those rows were begun
-    used: set[int] = field(default_factory=set)
 
     def drop_rows(self) -> None:
         self.tokens, self.parents, self.row_of = [], [], {}
@@ -61,17 +60,11 @@ class AutoregressiveProposer(Proposer):
                 for row, path in enumerate(paths, len(draws))
             ]
         found = iter(self._vocabulary.guesses(logits, draws, _GUESSES))
-        return {
-            seq: [self._vocabulary.own(next(found), self._states[seq].used) for _ in wanted[seq]]
-            for seq in slots
-        }
+        return {seq: [self._vocabulary.own(next(found), seq) for _ in wanted[seq]] for seq in slots}
 
-    def _note_tokens(self, seq: SequenceView) -> None:
-        state = self._states[seq]
-        new = seq.tokens[state.known :]
-        self._vocabulary.add(new)
-        state.used.update(new)
-        state.known = len(seq.tokens)
+    def forget(self, seq: SequenceView) -> None:
+        self._states.pop(seq, None)
+        self._vocabulary.forget(seq)
 
     def _slot(self, seq: SequenceView, paths: Sequence[Path]) -> Slot | None:
         state = self._states[seq]

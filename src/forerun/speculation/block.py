@@ -30,12 +30,6 @@ class _Row(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Text:
-    known: int = 0
-    used: set[int] = field(default_factory=set)
-
-
-@dataclass(slots=True)
 class _Block:
     """What one pass gave for one reply. Rows are worked out only where the tree looks."""
 
@@ -80,7 +74,6 @@ class BlockProposer(Proposer):
         self._every_after = None
         if it and not self._candidates:
             self._every_after = it.after[self._vocabulary.ids].astype(np.float32)
-        self._texts: dict[SequenceView, _Text] = {}
         self._blocks: dict[SequenceView, _Block] = {}
         # One row of the target's logits. Its spare column takes the vocabulary's empty ones.
         self._scores = np.full(size + 1, -np.inf, np.float32)
@@ -124,14 +117,14 @@ class BlockProposer(Proposer):
         if key not in block.guesses:
             self._score(block, path)
             [found] = self._logits.guesses([draw], _GUESSES)
-            block.guesses[key] = self._vocabulary.own(found, self._texts[seq].used)
+            block.guesses[key] = self._vocabulary.own(found, seq)
         return block.guesses[key]
 
     def end_proposal(self) -> None:
         self._blocks = {}
 
     def forget(self, seq: SequenceView) -> None:
-        self._texts.pop(seq, None)
+        self._vocabulary.forget(seq)
 
     def _run(self, seqs: Sequence[SequenceView]) -> None:
         kv, config = self.runner.kv, self.runner.head.config
@@ -141,7 +134,7 @@ class BlockProposer(Proposer):
         try:
             for seq, table in tables.items():
                 if kv.reserve_pages(table, config.size):
-                    self._note_tokens(seq)
+                    self._vocabulary.note(seq)
                     tokens = [seq.tokens[-1], *masks]
                     slots[seq] = Slot(tokens, table.cached, table.pages, config.guessed)
             if slots:
@@ -151,12 +144,6 @@ class BlockProposer(Proposer):
         finally:
             for table, count in zip(tables.values(), own_tokens, strict=True):
                 kv.trim(table, count)
-
-    def _note_tokens(self, seq: SequenceView) -> None:
-        text = self._texts.setdefault(seq, _Text())
-        self._vocabulary.add(new := seq.tokens[text.known :])
-        text.used.update(new)
-        text.known = len(seq.tokens)
 
     def _score(self, block: _Block, path: Path) -> None:
         """Fills the row of logits for the token after `path`."""

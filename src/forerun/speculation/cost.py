@@ -1,8 +1,9 @@
 """How long a step takes, learned from the steps that ran."""
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +31,7 @@ _DRIFT = 0.02  # of the whole machine's speed, from one step to the next
 _FORGETTING = 3e-4  # of the prior's variance, given back each step
 _SURPRISING = 3.5  # standard deviations
 _UNSURE = 0.15  # a standard deviation, as a share of the time
+_SETTLED_STEPS, _STRIDE = 64, 4  # from then on, one unsurprising step in so many is learned from
 _OPTIMISM = 0.7  # standard deviations, so that an untried size gets tried
 
 
@@ -99,6 +101,8 @@ class CostCurve:
         self._first: tuple[BatchShape, float, float] | None = None
         self._suspect_rows = 0  # of a surprising step that no like step has yet cleared
         self._unit = 0.0  # seconds; set by the first step that counts
+        self._skipped = 0
+        self._derived: dict[tuple[float, ...], Any] = {}  # from the filter as it now stands
 
     @property
     def measured(self) -> bool:
@@ -115,6 +119,10 @@ class CostCurve:
         waits for the second, and counts only if it was no slower than that one implies."""
         if seconds <= 0:
             return
+        if self._steps > _SETTLED_STEPS and not (self._suspect_rows or self._active_experts):
+            self._skipped += 1
+            if self._skipped % _STRIDE and abs(seconds / self.seconds(load) - 1) < _UNSURE:
+                return
         first, self._first = self._first, None
         if load.rows > _SHORT_PASS and not (first or self._steps):
             self._first = load, seconds, experts_read
@@ -127,6 +135,7 @@ class CostCurve:
         self._update(load, seconds, experts_read)
 
     def _update(self, load: BatchShape, seconds: float, experts_read: float) -> None:
+        self._derived.clear()
         features = self._features(load)
         if self._active_experts:
             features[_EXPERTS] = self._active_experts.observe(load.rows, experts_read)
@@ -159,19 +168,29 @@ class CostCurve:
         self._covariance -= spread[:, None] * (spread / variance)
 
     def seconds(self, load: BatchShape) -> float:
-        return float(self._features(load) @ self._mean) * (self._unit or 1.0)
+        if (terms := self._derived.get(key := (load.rows,))) is None:
+            rows = self._features(BatchShape(load.rows, 0, 0)) @ self._mean
+            terms = self._derived[key] = float(rows), *self._mean[-2:].tolist()
+        fixed, per_key, per_pair = terms
+        return float(fixed + load.keys * per_key + load.pairs * per_pair) * (self._unit or 1.0)
 
     def is_unsure(self, load: BatchShape) -> bool:
-        features = self._features(load)
-        return bool(
-            features @ self._covariance @ features
-            > (max(_UNSURE, self._noise) * (features @ self._mean)) ** 2
-        )
+        if (key := (load.rows, _band(load.keys))) not in self._derived:
+            features = self._features(load)
+            allowed = max(_UNSURE, self._noise) * (features @ self._mean)
+            self._derived[key] = features @ self._covariance @ features > allowed**2
+        return bool(self._derived[key])
 
     def extra_seconds(
         self, load: BatchShape, max_rows: int, context: float, hope: float = 1
     ) -> Array:
         """A hopeful cost of adding 0 to `max_rows` rows that each see `context` keys."""
+        if (key := (load.rows, max_rows, _band(context), hope)) not in self._derived:
+            self._derived[key] = self._extra_seconds(load, max_rows, context, hope)
+        seconds: Array = self._derived[key]
+        return seconds
+
+    def _extra_seconds(self, load: BatchShape, max_rows: int, context: float, hope: float) -> Array:
         totals = _row_features(load.rows, max_rows)
         features = totals - totals[0]
         features[:, -1] = np.arange(max_rows + 1) * context
@@ -198,6 +217,11 @@ class CostCurve:
         if self._active_experts:
             features[_EXPERTS] = self._active_experts.extra(np.array(float(load.rows)))
         return features
+
+
+def _band(keys: float) -> int:
+    """Counts within a tenth of each other cost about the same."""
+    return int(10 * math.log1p(keys))
 
 
 @lru_cache(maxsize=256)

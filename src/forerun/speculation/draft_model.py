@@ -86,7 +86,7 @@ class DraftModelProposer(AutoregressiveProposer):
     def forget(self, seq: SequenceView) -> None:
         if seq in self._states:
             self._commit_accepted(seq)  # for the next turn's prefix hit
-            del self._states[seq]
+        super().forget(seq)
 
     def _evict(self, seq: SequenceView) -> None:
         self.forget(seq)
@@ -112,9 +112,10 @@ class DraftModelProposer(AutoregressiveProposer):
         return state
 
     def _allocate(self, seq: SequenceView) -> bool:
-        table = self._commit_accepted(seq).table
-        self._note_tokens(seq)
-        return self.runner.kv.allocate(table, seq.tokens, len(seq.tokens) - 1)
+        state = self._commit_accepted(seq)
+        state.known = len(seq.tokens)
+        self._vocabulary.note(seq)
+        return self.runner.kv.allocate(state.table, seq.tokens, len(seq.tokens) - 1)
 
     def _embeddable(self, tokens: Sequence[int]) -> list[int]:
         """A target with more padding can draw ids that this model lacks."""

@@ -10,7 +10,6 @@ from forerun.speculation.tree import Tree
 RETRY_SHARE = 0.005  # of all time, for trying a model that has stopped paying
 _TRIAL_TOKENS = 16
 _HOPEFUL_AGREEMENT = 0.85
-_SECOND_GUESS = 0.3  # of the first guess's misses, which the second catches
 _USUAL_REPLY = 64  # tokens that a reply is expected to go on for, until it has run longer
 _MAX_ROWS = 48  # drafted by one pass
 
@@ -233,10 +232,7 @@ def _gain(agreement: float, probability: float, covered: float, threshold: float
 
     `covered` is the rate of the node's best child so far: the model adds only where that misses.
     """
-    first = probability * (1 - covered) * agreement
-    return max(first - threshold, 0.0) + max(
-        first * (1 - agreement) * _SECOND_GUESS - threshold, 0.0
-    )
+    return max(probability * (1 - covered) * agreement - threshold, 0.0)
 
 
 def _worth(agreement: float, covered: float, threshold: float, pass_price: float) -> float:

@@ -97,11 +97,8 @@ class HeadProposer(AutoregressiveProposer):
             self._states[seq].table = table
             self._states[seq].drop_rows()
             self._states[seq].first_state = index * MAX_HEAD_ROWS
-            self._note_tokens(seq)
+            self._vocabulary.note(seq)
         return list(seqs)
-
-    def forget(self, seq: SequenceView) -> None:
-        self._states.pop(seq, None)
 
     def end_proposal(self) -> None:
         while self._borrowed:

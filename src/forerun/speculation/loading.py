@@ -26,6 +26,7 @@ from forerun.speculation.forced import GrammarProposer
 from forerun.speculation.head import HeadProposer
 from forerun.speculation.ngram import NgramProposer
 from forerun.speculation.prediction import PredictionProposer
+from forerun.speculation.primed import PrimedProposer
 from forerun.speculation.proposer import Proposer, ProposerContext
 from forerun.speculation.recycle import RecycleProposer
 from forerun.speculation.speculator import Speculator
@@ -36,6 +37,7 @@ PROPOSERS: list[type[Proposer]] = [
     NgramProposer,
     SuffixProposer,
     RecycleProposer,
+    PrimedProposer,
     PredictionProposer,
     GrammarProposer,
     HeadProposer,

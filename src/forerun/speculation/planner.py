@@ -11,6 +11,7 @@ from forerun.speculation.proposer import MAX_CATCH_UP_TOKENS, Proposer
 from forerun.speculation.tree import Node, Tree
 
 _MIN_PROBABILITY = 0.01
+_LEAST_GAIN = 0.03  # of a node. Its children gain less still, which does not repay looking for them
 # A drafter's passes run in the hard stretches of a text, where a token saves far more time than in
 # the copied runs that raise the going rate.
 _MAX_SPEEDUP_FOR_PASSES = 1.5
@@ -48,10 +49,12 @@ class Plan(NamedTuple):
 
 def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
     order = count()  # settles ties, since nodes have no order
+    least = max(min(prices.thresholds), _MIN_PROBABILITY)
     frontier = [
         (-node.probability, next(order), node, tree)
         for tree in trees
         for node in tree.open(tree.root)
+        if node.probability >= least
     ]
     heapq.heapify(frontier)
     room = {tree: tree.max_nodes for tree in trees}
@@ -69,8 +72,10 @@ def plan_by_price(trees: Sequence[Tree], prices: Prices) -> Plan:
         tokens += node.probability
         if (profit := tokens - prices.totals[len(taken)]) > best_profit:
             best_profit, best_tokens, best_rows = profit, tokens, len(taken)
-        for child in tree.open(node):
-            heapq.heappush(frontier, (-child.probability, next(order), child, tree))
+        if node.guesses or node.probability > least + min(least, _LEAST_GAIN):
+            for child in tree.open(node):
+                if child.probability >= least:
+                    heapq.heappush(frontier, (-child.probability, next(order), child, tree))
 
     nodes: dict[Tree, list[Node]] = {tree: [] for tree in trees}
     for tree, node in taken[:best_rows]:

@@ -103,16 +103,14 @@ class Tree:
     def _rated_children(self, node: Node) -> dict[int, Node]:
         children = {}
         for token, rate in self._acceptance.rates(node.guesses).items():
-            path = (*node.path, token)
-            if path not in self.nodes:
-                self.nodes[path] = Node(path, node.cursors)
-            children[token] = self.nodes[path]
-            children[token].rate = rate
+            if not (child := self.nodes.get(path := (*node.path, token))):
+                child = self.nodes[path] = Node(path, node.cursors)
+            children[token], child.rate = child, rate
         return children
 
 
 def _most_confident(node: Node, token: int) -> str:
-    votes = (
-        (own, name) for name, guesses in node.guesses.items() for at, own in guesses if at == token
-    )
-    return max(votes)[1]
+    best = (-1.0, "")
+    for name, guesses in node.guesses.items():
+        best = max(best, (dict(guesses).get(token, -1.0), name))
+    return best[1]

@@ -1,13 +1,13 @@
 """The tokens that a drafter scores."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.backends.contract import Draw, Logits, Matrix
-from forerun.speculation.proposer import Guess
+from forerun.speculation.proposer import Guess, SequenceView
 
 _MIN_COMMON = 8192
 _RECENT = 1024
@@ -38,6 +38,7 @@ class DraftVocabulary:
         common = np.arange(max(_MIN_COMMON, limit // 3)) if common_ids is None else common_ids
         self._is_rare = np.zeros(target_size, bool)
         self._columns: OrderedDict[int, int] = OrderedDict()
+        self._texts: dict[SequenceView, tuple[int, set[int]]] = {}  # tokens noted, and which
         self.ids: NDArray[np.int64]  # of the matrix's rows; `target_size` for none
         if own_ids is not None:
             self.matrix, self.ids = output, own_ids
@@ -51,13 +52,20 @@ class DraftVocabulary:
             self.matrix = output.blank(len(self.ids))
             self.matrix.copy_rows(0, output, self.ids.tolist())
 
-    def own(self, guesses: list[Guess], used: Container[int]) -> list[Guess]:
+    def own(self, guesses: list[Guess], seq: SequenceView) -> list[Guess]:
         """It is shared, and must not show a request which rare tokens another used."""
+        used = self._texts[seq][1]
         return [it for it in guesses if not self._is_rare[it[0]] or it[0] in used]
 
-    def add(self, tokens: Iterable[int]) -> None:
-        """Each new token takes the place of the one that was used longest ago."""
-        for token in tokens:
+    def forget(self, seq: SequenceView) -> None:
+        self._texts.pop(seq, None)
+
+    def note(self, seq: SequenceView) -> None:
+        """Each of its new tokens takes the place of the one that was used longest ago."""
+        known, used = self._texts.get(seq) or (0, set())
+        self._texts[seq] = len(seq.tokens), used
+        used.update(new := seq.tokens[known:])
+        for token in new:
             if not self._is_rare[token]:
                 continue
             if token not in self._columns:

@@ -12,6 +12,10 @@ def make_private(folder: Path) -> str | None:
     """Makes the folder if there is none. Says why it cannot be trusted, if so."""
     if not folder.is_dir():
         folder.mkdir(0o700, parents=True, exist_ok=True)
+    return fault_of(folder)
+
+
+def fault_of(folder: Path) -> str | None:
     found = folder.stat()
     if found.st_uid != os.geteuid():
         return "belongs to another user; give a folder of your own"

@@ -4,6 +4,7 @@ const GUESSES = {
   ngram: "Copied from earlier in this conversation",
   suffix: "Copied from this or an earlier reply",
   recycle: "What the model favoured after these tokens before",
+  primed: "What the model usually writes after these tokens",
   prediction: "Taken from the request's prediction",
   grammar: "Forced by the grammar",
   draft_model: "Guessed by a smaller model",
