@@ -106,3 +106,20 @@ def test_show_drafts_colours_the_kept_drafts(forerun, tiny):
     assert re.fullmatch(r"\w((\x1b\[35m\w\x1b\[0m){3}\w){2}\n", ran.out)
     assert re.sub(r"\x1b\[\d+m", "", ran.out) == forerun(*command).out
     assert ran.err[0] == "drafts kept: draft_model 6 of 6"
+
+
+def test_several_counts_of_threads_give_a_curve(bench):
+    reports = bench("--json", "--threads", "1,3").rows
+    assert [it["threads"] for it in reports] == [1, 3]
+    assert all(it["prefill_tokens_per_second"] > 0 and it["identical"] for it in reports)
+    ran = bench("--threads", "2, 1")
+    first, second = ran.out.splitlines()[3:5]
+    assert ran.status == 0 and first.count("(1.00x)") == 3 and second.startswith("1 ")
+
+
+@pytest.mark.parametrize(
+    "flags", [["1,0"], ["1,,2"], ["many"], ["1,2", "--plot=a.png"], ["1,2", "--prefix-cache-dir=a"]]
+)
+def test_bad_counts_of_threads_are_refused(bench, flags):
+    ran = bench("--threads", *flags)
+    assert ran.status == 2 and "--threads" in ran.err[-1]

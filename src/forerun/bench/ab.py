@@ -36,6 +36,7 @@ class Round:
     speculative: Tally
     results: list[RequestOutput]  # with drafts
     differing: int  # requests whose two results differ
+    prefill: Tally  # of the prompts' tokens that were not cached
 
 
 class _Side:
@@ -88,8 +89,13 @@ class ABBenchmark:
     def run(self, requests: Sequence[Request]) -> Round:
         # Prompts are read once, before the clock starts. A draft model reads them on the clock.
         reading = _Side(self._plain, [_prompt_alone(request) for request in requests])
+        start = time.perf_counter()
         while not reading.finished:
             reading.step()
+        read = sum(
+            len(it.prompt_token_ids) - it.metrics.cached_tokens for it in reading.results.values()
+        )
+        prefill = Tally(read, seconds=time.perf_counter() - start)
         plain, speculative = sides = (
             _Side(self._plain, requests),
             _Side(self._speculative, requests),
@@ -100,7 +106,7 @@ class ABBenchmark:
         differing = sum(
             result.outputs != plain.results[id].outputs for id, result in enumerate(results)
         )
-        return Round(plain.tally, speculative.tally, results, differing)
+        return Round(plain.tally, speculative.tally, results, differing, prefill)
 
 
 def _prompt_alone(request: Request) -> Request:

@@ -21,7 +21,9 @@ def summarize(rounds: Sequence[tuple[str, Round]]) -> Report:
         by_category[category].append(one)
     every = [one for _, one in rounds]
     metrics = [result.metrics for one in every for result in one.results]
+    prefill = Tally.total(one.prefill for one in every)
     return {
+        "prefill_tokens_per_second": ratio(prefill.tokens, prefill.seconds),
         "identical": not any(one.differing for one in every),
         "total": _compare(every),
         "categories": {category: _compare(own) for category, own in by_category.items()},
@@ -91,14 +93,8 @@ def render(report: Report) -> str:
     if deeper := depths[_MAX_DEPTHS:]:
         depths[_MAX_DEPTHS:] = [["deeper", *(sum(row[at] for row in deeper) for at in (1, 2))]]
     drafters = [[name, *counts.values()] for name, counts in report["by_drafter"].items()]
-    verdict = (
-        "The outputs are identical with and without drafts."
-        if report["identical"]
-        else f"The outputs DIFFER for {total['differing']} prompts. This is a fault in Forerun."
-    )
     sections = [
-        f"{report['model']}, {report['quantization'] or 'unquantized'}, {report['isa']}, "
-        f"{report['concurrency']} at a time",
+        _title(report),
         _table(
             ["category", "prompts", "plain tokens/s", "speculative", "speed-up", "tokens/step"],
             speed,
@@ -112,9 +108,42 @@ def render(report: Report) -> str:
             for key, rows in (("drafter", drafters), ("depth", depths))
             if rows
         ),
-        verdict,
+        _verdict(total["differing"]),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def render_curve(reports: Sequence[Report]) -> str:
+    """A row for each count of threads, with each rate over that of the first."""
+
+    def rates(report: Report) -> list[float]:
+        sides = (report["total"][it]["tokens_per_second"] for it in ("plain", "speculative"))
+        return [report["prefill_tokens_per_second"], *sides]
+
+    rows = [
+        [report["threads"]]
+        + [
+            f"{it:.1f} ({ratio(it, first):.2f}x)"
+            for it, first in zip(rates(report), rates(reports[0]), strict=True)
+        ]
+        for report in reports
+    ]
+    table = _table(["threads", "prefill tokens/s", "plain", "speculative"], rows)
+    verdict = _verdict(max(it["total"]["differing"] for it in reports))
+    return f"{_title(reports[0])}\n\n{table}\n\n{verdict}\n"
+
+
+def _title(report: Report) -> str:
+    return (
+        f"{report['model']}, {report['quantization'] or 'unquantized'}, {report['isa']}, "
+        f"{report['concurrency']} at a time"
+    )
+
+
+def _verdict(differing: int) -> str:
+    if differing:
+        return f"The outputs DIFFER for {differing} prompts. This is a fault in Forerun."
+    return "The outputs are identical with and without drafts."
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

@@ -1,6 +1,7 @@
 """`forerun bench`."""
 
 import dataclasses
+import gc
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ from forerun.cli.rows import Case, read_cases
 from forerun.config import EngineConfig, SamplingParams
 from forerun.config.checks import brief, integer
 from forerun.config.defaults import Defaults
+from forerun.config.foreign.rules import literal
 from forerun.errors import OptionError, PromptError, needing_extra
 
 if TYPE_CHECKING:
@@ -43,6 +45,14 @@ def bench(
     concurrency: Annotated[
         int, typer.Option("--concurrency", metavar="N", help="Requests that run at once.")
     ] = 1,
+    threads: Annotated[
+        str | None,
+        typer.Option(
+            "--threads",
+            metavar="N,...",
+            help="CPU threads; several give a curve. [default: the fast cores]",
+        ),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     plot: Annotated[
@@ -54,6 +64,12 @@ def bench(
     integer(1, config.max_num_seqs)("--concurrency", concurrency)
     if limit is not None:
         integer(1)("--limit", limit)
+    configs = (
+        [config] if threads is None else [_with_threads(config, it) for it in threads.split(",")]
+    )
+    for flag, value in ("--plot", plot), ("--prefix-cache-dir", config.prefix_cache_dir):
+        if len(configs) > 1 and value is not None:
+            raise OptionError(f"{flag} is for a single run; give one number to --threads")
     save_plot = _plotter(plot) if plot is not None else None
     params = dataclasses.replace(
         params,
@@ -65,21 +81,40 @@ def bench(
     cases = read_cases(
         str(OWN_PROMPTS) if prompts is None else prompts, params, Framing(None, raw)
     )[:limit]
+    from forerun.bench.report import render, render_curve
+
+    reports = []
+    for own in configs:
+        gc.collect()  # the last engine's memory and threads
+        reports.append(report := _report(own, defaults, cases, concurrency))
+        if as_json:
+            terminal.write(jsontext.line(report))
+    if not as_json:
+        terminal.write(render(report) if len(reports) == 1 else render_curve(reports))
+    if save_plot:
+        save_plot(report)
+    raise typer.Exit(0 if all(it["identical"] for it in reports) else 1)
+
+
+def _with_threads(config: EngineConfig, count: str) -> EngineConfig:
+    return dataclasses.replace(config, threads=literal(count))
+
+
+def _report(
+    config: EngineConfig, defaults: Defaults, cases: Sequence[Case], concurrency: int
+) -> dict[str, Any]:
+    from forerun.backends.cpu.limits import usable_cores
+
     with load(config, defaults) as driver:
-        report = {
+        return {
             "model": config.model,
             **({"lora": config.lora} if config.lora else {}),
             "quantization": config.quantization,
             "isa": driver.isa,
+            "threads": config.threads or usable_cores(),
             "concurrency": concurrency,
             **_measure(driver, _distinct_requests(driver, cases), concurrency),
         }
-    from forerun.bench.report import render
-
-    terminal.write(jsontext.line(report) if as_json else render(report))
-    if save_plot:
-        save_plot(report)
-    raise typer.Exit(0 if report["identical"] else 1)
 
 
 def _distinct_requests(driver: "Driver", cases: Sequence[Case]) -> list[tuple[str, "Request"]]:
