@@ -5,6 +5,7 @@ import functools
 import os
 import resource
 import socket
+import sys
 from collections.abc import Generator
 from typing import Any
 
@@ -17,7 +18,7 @@ from forerun.server.connection import Capacity, Connection
 
 # Longer than clients and proxies keep an idle connection, so that they never reuse a closing one.
 _KEEP_ALIVE_SECONDS = 75
-_WANTED_FILES = 2**16
+_WANTED_FILES = 10240 if sys.platform == "darwin" else 2**16  # macOS refuses more
 _SPARE_FILES = 64  # for sandboxes, imports and the connections that are being accepted
 
 
