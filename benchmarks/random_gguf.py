@@ -132,6 +132,38 @@ def glm_flash(depth: int = 47) -> Shape:
     return "deepseek2", sizes, tables | stack(layers)
 
 
+def qwen_3_5(depth: int = 32) -> Shape:
+    common = mlp(Type.Q4_0, "", 9216, 2560) | vectors(2560, "attn_norm", "post_attention_norm")
+    attention = vectors(256, "attn_q_norm", "attn_k_norm")
+    attention |= dict.fromkeys(("attn_k", "attn_v"), (Type.Q4_0, 1024, 2560))
+    attention |= {"attn_q": (Type.Q4_0, 8192, 2560), "attn_output": (Type.Q4_0, 2560, 4096)}
+    recurrent = vectors(32, "ssm_dt.bias", "ssm_a") | vectors(128, "ssm_norm")
+    recurrent |= dict.fromkeys(("ssm_alpha", "ssm_beta"), (Type.Q4_0, 32, 2560)) | {
+        "attn_qkv": (Type.Q4_0, 8192, 2560),
+        "attn_gate": (Type.Q4_0, 4096, 2560),
+        "ssm_conv1d": (Type.F32, 8192, 4),
+        "ssm_out": (Type.Q4_0, 2560, 4096),
+    }
+    sizes = {
+        "block_count": depth,
+        "feed_forward_length": 9216,
+        "full_attention_interval": 4,
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "attention.head_count": 16,
+        "attention.head_count_kv": 4,
+        "attention.key_length": 256,
+        "attention.value_length": 256,
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": 4096,
+        "ssm.state_size": 128,
+        "ssm.time_step_rank": 32,
+        "ssm.group_count": 16,
+    }
+    layers = [common | (recurrent if (at + 1) % 4 else attention) for at in range(depth)]
+    return "qwen35", sizes, {"token_embd": (Type.Q6_K, 248320, 2560)} | stack(layers)
+
+
 def llama_8b(usual: Type, finer: Type, output: Type, depth: int = 32) -> Shape:
     """As in Q4_K_M, half of the layers have `finer` values and down projections."""
     layer = mlp(usual, "", 14336, 4096) | vectors(4096, "attn_norm", "ffn_norm")
@@ -152,6 +184,7 @@ SHAPES = {
     "gpt-oss-20b": gpt_oss,
     "Gemma-4-E4B": gemma_4,
     "GLM-4.7-Flash": glm_flash,
+    "Qwen3.5-4B": qwen_3_5,
     "Llama-3.1-8B-Q8_0": partial(llama_8b, Type.Q8_0, Type.Q8_0, Type.Q8_0),
     "Llama-3.1-8B-Q4_0": partial(llama_8b, Type.Q4_0, Type.Q4_0, Type.Q6_K),
     "Llama-3.1-8B-Q4_K_M": partial(llama_8b, Type.Q4_K, Type.Q6_K, Type.Q6_K),
@@ -173,6 +206,8 @@ def _contents(tensors: Tensors) -> Iterator[np.ndarray]:
     for name, (kind, *shape) in tensors.items():
         if name == "rope_freqs":
             yield np.repeat(np.array([1, 1e30], np.float32), [64, 192])  # a quarter turn
+        elif name.endswith("ssm_a"):
+            yield np.full(shape, -0.1, np.float32)  # a rate of decay
         elif name.endswith(("norm", "scale")):
             yield np.full(shape, 0.25 if "q_norm" in name else 1, np.float32)
         else:
@@ -209,7 +244,7 @@ def write(path: Path, architecture: str, sizes: dict[str, Any], tensors: Tensors
     writer.add_eos_token_id(tokens.index(_END))
     for name, (stored, *shape) in tensors.items():
         rows = gguf.quant_shape_to_byte_shape(shape, stored)
-        whole = name if name.endswith(".bias") else f"{name}.weight"
+        whole = name if name.endswith((".bias", "ssm_a")) else f"{name}.weight"
         writer.add_tensor_info(whole, rows, np.dtype(np.uint8), math.prod(rows), stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

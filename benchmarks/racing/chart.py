@@ -9,19 +9,20 @@ from matplotlib.figure import Figure as Picture
 from racing.events import Figure
 from racing.report import COSTS, ROWS, best_of_each, number
 
-_COLOURS = ("#2166ac", "#6b7280", "#a3a9b3", "#d1d5db")  # Forerun comes first
+_COLOURS = ("#2166ac", "#4b5563", "#8c6d31", "#9ca3af", "#c9b37e", "#d1d5db")  # Forerun's first
 
 
 def draw(races: Mapping[str, Sequence[Figure]], title: str, path: Path) -> None:
-    picture = Picture(figsize=(10, 6), layout="constrained")
+    picture = Picture(figsize=(10, 8), layout="constrained")
     picture.suptitle(title)
     panels = picture.subplots(1, len(races), sharey=True, squeeze=False)[0]
     for axes, (quantization, figures) in zip(panels, races.items(), strict=True):
         rows = [best_of_each(figures, row) for row in ROWS]
+        height = 0.84 / len(rows[0])
         for place, (engine, colour) in enumerate(zip(rows[0], _COLOURS, strict=False)):
-            places = [row + (place - (len(rows[0]) - 1) / 2) * 0.21 for row in range(len(rows))]
+            places = [row + (place - (len(rows[0]) - 1) / 2) * height for row in range(len(rows))]
             lengths = [best[engine] / max(best.values()) for best in rows]
-            bars = axes.barh(places, lengths, 0.19, color=colour, label=engine)
+            bars = axes.barh(places, lengths, 0.9 * height, color=colour, label=engine)
             axes.bar_label(bars, [number(best[engine]) for best in rows], padding=3, fontsize=7.5)
         axes.set(title=f"{quantization[-1]} bits", xlim=(0, 1.12), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -7,11 +7,13 @@ import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from peer import Peer
 from servers import peer_server
@@ -21,7 +23,8 @@ Ids = list[int]
 
 @dataclass(frozen=True)
 class Run:
-    replies: list[Ids]
+    replies: list[Ids] | list[str]  # text from the servers, since ik_llama.cpp's gives no ids
+    tokens: int
     seconds: float
     first_seconds: float  # these two mean nothing for a batch
     first_tokens: int
@@ -29,7 +32,7 @@ class Run:
     @property
     def decoded(self) -> tuple[int, float]:
         """The tokens after the first step's, and the time that they took."""
-        return len(self.replies[0]) - self.first_tokens, self.seconds - self.first_seconds
+        return self.tokens - self.first_tokens, self.seconds - self.first_seconds
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,22 @@ class Engine:
     run: Callable[[Sequence[Ids], int, bool], Run]
 
     def peak_bytes(self) -> int:
-        """Resident memory, mapped files included."""
-        [kibibytes] = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())
-        return int(kibibytes) * 1024
+        """Resident memory of its largest process, mapped files included."""
+        statuses = (Path(f"/proc/{it.pid}/status").read_text() for it in _family(self.pid))
+        return 1024 * max(map(int, re.findall(r"VmHWM:\s+(\d+)", "".join(statuses))))
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    parent = psutil.Process(pid)
+    return [*parent.children(recursive=True), parent]
 
 
 @contextlib.contextmanager
-def worker(python: Path | str, name: str, **settings: Any) -> Iterator[Engine]:
+def worker(
+    python: Path | str, name: str, environment: Mapping[str, str] = {}, **settings: Any
+) -> Iterator[Engine]:
     script = Path(__file__).with_name("workers") / f"with_{name}.py"
-    quiet = {"OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    quiet = ("OPENVINO_TELEMETRY_OPTOUT", "HF_HUB_DISABLE_TELEMETRY", "VLLM_NO_USAGE_STATS")
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
@@ -56,7 +66,7 @@ def worker(python: Path | str, name: str, **settings: Any) -> Iterator[Engine]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env=os.environ | quiet,
+            env={**os.environ, **dict.fromkeys(quiet, "1"), **environment},
         ) as process,
     ):
 
@@ -71,7 +81,8 @@ def worker(python: Path | str, name: str, **settings: Any) -> Iterator[Engine]:
         try:
             yield Engine(process.pid, run)
         finally:
-            process.kill()
+            for each in _family(process.pid):
+                each.kill()
 
 
 @contextlib.contextmanager
@@ -80,7 +91,7 @@ def llama_server(peer: Peer, *flags: object) -> Iterator[Engine]:
 
     def run(prompts: Sequence[Ids], tokens: int, endless: bool) -> Run:
         options = {"n_predict": tokens, "ignore_eos": endless, "temperature": 0}
-        options |= {"return_tokens": True, "cache_prompt": False}
+        options |= {"cache_prompt": False}
         start = time.perf_counter()
         with ThreadPoolExecutor(len(prompts)) as clients:
             bodies = [options | {"prompt": ids} for ids in prompts]
@@ -90,7 +101,9 @@ def llama_server(peer: Peer, *flags: object) -> Iterator[Engine]:
         seconds, timings = time.perf_counter() - start, results[0]["timings"]
         if len(prompts) == 1:
             seconds = (timings["prompt_ms"] + timings["predicted_ms"]) / 1e3
-        return Run([one["tokens"] for one in results], seconds, timings["prompt_ms"] / 1e3, 1)
+        replies = [one["content"] for one in results]
+        count = sum(one["timings"]["predicted_n"] for one in results)
+        return Run(replies, count, seconds, timings["prompt_ms"] / 1e3, 1)
 
     with peer_server(peer, *flags) as server:
         yield Engine(server.pid, run)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,14 @@ from racing.engines import Engine, llama_server, worker
 
 DRAFT_SIZE = "135M"
 SPECULATIVE = ("general", "edit")
-ALONE = ("prefill", "decode", *SPECULATIVE)
-PLAIN = (*ALONE, "crowd", "long")
+UNDRAFTED = ("prefill", "decode", "crowd", "long")
+PLAIN = (*UNDRAFTED, *SPECULATIVE)
 # The closest rival comes first, so that it shares Forerun's heat where memory is short.
-PEERS = ("openvino", "llama", "transformers")
+PEERS = ("openvino", "ik", "vllm", "llama", "transformers")
+# The fastest that ik_llama.cpp has at each size.
+_IK_FORMATS = {"int8": "Q8_K_R8", "int4": "IQ4_XS"}
 _LOOKED_UP = {"general": 3, "edit": 15}  # tokens in a draft
+_ONE_SLOT = ("-np", 1, "-c", 1536)
 
 
 @dataclass(frozen=True)
@@ -54,23 +57,41 @@ class Field:
         yield entry("from GGUF", ("start",), model=self._gguf().weights, quantization=None)
 
     def llama(self) -> Iterator[Entry]:
-        peer = self._gguf()
-        draft = Peer(self.peer, DRAFT_SIZE, "Q8_0", self.threads).weights
-
-        def entry(setting: str, events: tuple[str, ...], *flags: object) -> Entry:
-            start = partial(llama_server, peer, "-fa", "on", "--no-warmup", *flags)
-            return Entry("llama.cpp", setting, events, start, "--spec-type" in flags)
-
-        one = ("-np", 1, "-c", 1536)
-        lookup = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m"
+        lookup = (
+            "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m {}"
+        )
         model = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.75"
-        yield entry("plain", ("start",), "-np", 1, "-c", 768)  # it fills its whole cache at start
-        yield entry("plain", ALONE, *one)
+        yield from _plain_server("llama.cpp", self._gguf())
+        yield from self._drafting_server("llama.cpp", self._gguf(), lookup, model)
+
+    def ik(self) -> Iterator[Entry]:
+        peer = Peer(self.peer / "ik", self.size, _IK_FORMATS[self.quantization], self.threads)
+        lookup = "--spec-type ngram-simple:ngram_size_n=3,ngram_size_m={0},n_max={0}"
+        model = "--spec-type draft:n_max=7,p_min=0.75"
+        yield from _plain_server("ik_llama.cpp", peer)
+        yield from self._drafting_server("ik_llama.cpp", peer, lookup, model)
+
+    def vllm(self) -> Iterator[Entry]:
+        home = self.peer / "vllm"
+        libraries = (home / "lib" / it for it in ("libtcmalloc_minimal.so.4", "libiomp5.so"))
+        environment = {
+            "LD_PRELOAD": ":".join(map(str, libraries)),
+            "VLLM_CPU_OMP_THREADS_BIND": f"0-{self.threads - 1}",
+        }
+
+        def entry(setting: str, events: tuple[str, ...], context: int, **drafts: Any) -> Entry:
+            options = {"model": self.peer / f"{self.size}-vllm-{self.quantization}"}
+            options |= {"context": context, "speculative_config": drafts or None}
+            start = partial(worker, home / "bin/python", "vllm", environment, **options)
+            return Entry("vLLM", setting, events, start, setting != "plain")
+
+        yield entry("plain", ("start", *SPECULATIVE), 1536)
+        yield entry("plain", UNDRAFTED, 8192)
         for event, tokens in _LOOKED_UP.items():
-            yield entry("lookup", (event,), *one, *lookup.split(), tokens)
-        yield entry("draft model", SPECULATIVE, *one, *model.split(), "-md", draft)
-        yield entry("plain", ("crowd",), "-np", 16, "-c", 4096)
-        yield entry("plain", ("long",), "-np", 1, "-c", 4096)
+            lookup = {"method": "ngram", "prompt_lookup_max": 3, "num_speculative_tokens": tokens}
+            yield entry("lookup", (event,), 1536, **lookup)
+        draft = {"method": "draft_model", "model": self.peer / f"{DRAFT_SIZE}-vllm-int8"}
+        yield entry("draft model", SPECULATIVE, 1536, **draft, num_speculative_tokens=3)
 
     def openvino(self) -> Iterator[Entry]:
         properties = {
@@ -101,16 +122,52 @@ class Field:
             )
             return Entry("transformers", setting, events, start, setting != "plain")
 
-        yield entry("plain", ("start", "prefill", "decode", "crowd", "long"))
+        yield entry("plain", ("start", *UNDRAFTED))
         yield entry("plain", SPECULATIVE)
         for event, tokens in _LOOKED_UP.items():
             yield entry("lookup", (event,), prompt_lookup_num_tokens=tokens)
+
+    def _drafting_server(self, name: str, peer: Peer, lookup: str, model: str) -> Iterator[Entry]:
+        draft = Peer(self.peer, DRAFT_SIZE, "Q8_0", self.threads).weights
+        entry = partial(_server_entry, name, peer)
+        yield entry("plain", SPECULATIVE, *_ONE_SLOT)
+        for event, tokens in _LOOKED_UP.items():
+            yield entry("lookup", (event,), *_ONE_SLOT, *lookup.format(tokens).split())
+        yield entry("draft model", SPECULATIVE, *_ONE_SLOT, *model.split(), "-md", draft)
 
     def _gguf(self) -> Peer:
         return Peer(self.peer, self.size, FORMATS[self.quantization], self.threads)
 
     def _worker(self, name: str, **settings: Any) -> AbstractContextManager[Engine]:
         return worker(self.peer / "python/bin/python", name, **settings)
+
+
+def gguf_entries(folder: Path, file: str, threads: int, peers: Sequence[str]) -> list[Entry]:
+    """One file in every engine that reads it, with no drafts, since its weights may be random."""
+    peer = Peer(folder, *file.rsplit("-", 1), threads)
+    options = {"model": peer.weights, "threads": threads, "speculative_config": {"method": "naive"}}
+    start = partial(worker, sys.executable, "forerun", **options)
+    entries = [Entry("Forerun", "plain", ("start", *UNDRAFTED), start)]
+    if "ik" in peers:
+        entries += _plain_server("ik_llama.cpp", replace(peer, folder=folder / "ik"))
+    if "llama" in peers:
+        entries += _plain_server("llama.cpp", peer)
+    return entries
+
+
+def _plain_server(name: str, peer: Peer) -> Iterator[Entry]:
+    entry = partial(_server_entry, name, peer, "plain")
+    yield entry(("start",), "-np", 1, "-c", 768)  # it fills its whole cache at start
+    yield entry(("prefill", "decode", "long"), "-np", 1, "-c", 8192)
+    yield entry(("crowd",), "-np", 16, "-c", 4096)
+
+
+def _server_entry(
+    name: str, peer: Peer, setting: str, events: tuple[str, ...], *flags: object
+) -> Entry:
+    repacks = ["-rtr"] if name == "ik_llama.cpp" and events != ("start",) else []
+    start = partial(llama_server, peer, "-fa", "on", "--no-warmup", *repacks, *flags)
+    return Entry(name, setting, events, start, setting != "plain")
 
 
 def openvino_folder(peer: Path, size: str, quantization: str) -> Path:

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from racing.course import PREFILL_TOKENS, Course
+from racing.course import LONG_CONTEXT, PREFILL_TOKENS, Course
 from racing.engines import Engine, Run
 from racing.entries import SPECULATIVE, Entry
 
@@ -29,7 +29,7 @@ class Meet:
 
 
 MEETS = {
-    "plain": Meet(("prefill", "decode", "crowd", "long"), 1.5e9),
+    "plain": Meet(("prefill", "decode", "crowd", "long"), 2.2e9),
     **{event: Meet((event,), 0.5e9) for event in SPECULATIVE},
 }
 
@@ -106,6 +106,9 @@ def _warm(engine: Engine, course: Course) -> Engine:
 def _figures(event: str, runs: Mapping[Entry, list[Run]]) -> Iterator[Figure]:
     plain = {entry.engine: own for entry, own in runs.items() if not entry.drafts}
     for entry, own in runs.items():
+        if event == "long":
+            seconds = statistics.median(run.first_seconds for run in own)
+            yield _figure("long prefill", entry, LONG_CONTEXT / seconds)
         if event not in SPECULATIVE:
             yield _figure(event, entry, statistics.median(_rate(event, run) for run in own))
             continue
@@ -118,7 +121,7 @@ def _rate(event: str, run: Run) -> float:
     if event == "prefill":
         return PREFILL_TOKENS / run.first_seconds
     if event == "crowd":
-        return sum(map(len, run.replies)) / run.seconds
+        return run.tokens / run.seconds
     return _decode_rate(run)
 
 

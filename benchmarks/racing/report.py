@@ -12,6 +12,7 @@ ROWS = {
     "general": "General prompts",
     "edit": "Edit prompts",
     "crowd": f"{CLIENTS} clients",
+    "long prefill": f"Prefill of {LONG_CONTEXT:,}",
     "long": f"Decoding after {LONG_CONTEXT:,}",
     "memory": "Peak memory, MB",
     "start": "Start-up, s",
@@ -40,12 +41,12 @@ def number(value: float) -> str:
 
 def lines(figures: Sequence[Figure], bytes_read: int, products: int) -> Iterator[str]:
     """Forerun reads `bytes_read` to decode a token, and does `products` to prefill one."""
-    best = {row: best_of_each(figures, row) for row in ROWS}
+    best = {row: own for row in ROWS if (own := best_of_each(figures, row))}
     engines = list(best["start"])
     yield from _head("Tokens/s", *engines, "Lead over the best peer")
-    for row, label in ROWS.items():
+    for row in best:
         ratio = f"{lead(best[row], row):.2f}" if len(engines) > 1 else ""
-        yield _line(label, *(number(best[row][engine]) for engine in engines), ratio)
+        yield _line(ROWS[row], *(number(best[row][engine]) for engine in engines), ratio)
 
     limit = {figure["row"]: figure["value"] for figure in figures if "engine" not in figure}
     bandwidth, peak = limit["decode limit"], limit["prefill limit"]
@@ -55,7 +56,8 @@ def lines(figures: Sequence[Figure], bytes_read: int, products: int) -> Iterator
         f"{best['prefill']['Forerun'] * products / peak:.0%} of the int8 peak, "
         f"{peak / 1e9:.0f} G multiply-adds/s.\n"
     )
-    yield from _speculation([figure for figure in figures if figure["row"] in SPECULATIVE])
+    if drafted := [figure for figure in figures if figure["row"] in SPECULATIVE]:
+        yield from _speculation(drafted)
     yield ""
     for figure in figures:
         if figure["row"] == "start":

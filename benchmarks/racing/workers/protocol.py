@@ -39,6 +39,7 @@ def serve(load: Callable[..., Generate]) -> None:
         replies = generate(job["prompts"], job["tokens"], job["endless"], watch)
         run = {
             "replies": replies,
+            "tokens": sum(map(len, replies)),
             "seconds": time.perf_counter() - watch.start,
             "first_seconds": watch.first_seconds,
             "first_tokens": watch.first_tokens,
