@@ -35,6 +35,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "moe_num_shared_experts": 2,
         "moe_k": 6,
         "num_nextn_predict_layers": 1,
+        "max_position_embeddings": 131072,
     },
     "Qwen3.5-4B": _QWEN_3_5
     | {

@@ -1,11 +1,14 @@
 """Compiles every launch of some real-sized passes for a GPU that is not here, and prints them.
 
-python tests/compile_kernels.py 90
+python tests/compile_kernels.py 90 [--main]
 """
 
 import json
+import re
+import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,18 +19,14 @@ from triton.backends.compiler import GPUTarget
 
 from forerun.backends.contract import (
     CacheShape,
-    Draw,
-    Filters,
     Glu,
     LatentShape,
     Links,
     RecurrentShape,
     Routing,
 )
-from forerun.backends.cuda import draw
 from forerun.backends.cuda.backend import CudaBackend
 from forerun.backends.cuda.gpu import Gpu, Launch
-from forerun.backends.cuda.passes import BOUNDS
 from forerun.config import EngineConfig
 from forerun.conformance.checking import chunk, rowwise
 from forerun.conformance.random_model import RandomCheckpoint
@@ -37,7 +36,7 @@ from forerun.models.loader import build_model
 from forerun.models.weights import Weights
 from forerun.pages import PagePool
 
-GPUS = {80: (108, 166_912), 86: (82, 101_376), 90: (132, 232_448)}  # multiprocessors, shared bytes
+GPUS = {80: (108, 166_912), 89: (128, 101_376), 90: (132, 232_448)}  # multiprocessors, shared bytes
 GLM = {
     "model_type": "glm4_moe",
     "vocab_size": 4096,
@@ -89,13 +88,26 @@ def plan_model(backend, config, quantization, sizes):
         recorded(chunk(backend, [0] * rows, outputs=rows))
 
 
-def plan_product(backend, format, rows):
-    matrix = backend.matrix(format, 4096, 4096)
-    gains = np.ones(4096, np.float32)
-    recorded = backend.record(
-        lambda ops: ops.linear(ops.rms_norm(ops.embed(matrix), gains, 1e-5), matrix)
-    )
-    recorded(chunk(backend, [0] * rows))
+def plan_main_kernels(backend):
+    """A layer of Llama-3.1-8B's shape, less the matrices that add no kind of kernel."""
+    gains, cache = np.ones(4096, np.float32), backend.cache(CacheShape(1, 8, 128), "f16", 16)
+    attend = rowwise(backend, lambda ops, x: ops.attention(x, cache, 0, 0.1), 6144)
+    attend(np.zeros((1, 6144), np.float32))
+    for format in ("bf16", "int8", "int4"):
+        table, gate_up = backend.matrix(format, 8, 4096), backend.matrix(format, 14336, 4096, True)
+        down = backend.matrix(format, 4096, 14336)
+
+        def forward(ops, table=table, gate_up=gate_up, down=down):
+            x = ops.embed(table)
+            return ops.linear(ops.linear(ops.rms_norm(x, gains, 1e-5), gate_up), down, x)
+
+        for rows in (16, 512):
+            backend.record(forward)(chunk(backend, [0] * rows))
+
+
+def plan_product(backend, format):
+    matrix = backend.matrix(format, 512, 512)
+    backend.record(lambda ops: ops.linear(ops.embed(matrix), matrix))(chunk(backend, [0] * 64))
 
 
 def plan_the_rest(backend):
@@ -108,9 +120,7 @@ def plan_the_rest(backend):
         return ops.rope(both, ops.rotations(np.ones(32, np.float32), 1.0), 2, 64, True)
 
     rowwise(backend, forward, 64)(np.zeros((1, 64), np.float32), links=Links(index, index))
-    logits, first = torch.zeros(1, 128256), torch.zeros(1, dtype=torch.int64)
-    draw.contenders(logits, [Draw(0, None, Filters(1.0, 0.1, 5, 0.9), 0, 0)], 16)
-    draw.standings(logits, first, first)
+    backend._asker.reserve(128256)
 
 
 def plan_recurrence(backend):
@@ -152,26 +162,50 @@ def plan_int8_cache(backend):
     attend(np.zeros((1, 6144), np.float32))
 
 
+def describe(launch, kernel):
+    """`loop` counts the instructions of the innermost loop that has a tensor core's."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = re.findall(r"/\*(\w{4,})\*/ +(?:@\S+ +)?([\w.]+)([^;]*);", text)
+    lines = [(int(at, 16), name, rest) for at, name, rest in lines]
+    loops = [
+        [name for at, name, _ in lines if int(target[1], 16) <= at <= end]
+        for end, jump, rest in lines
+        if jump.startswith("BRA") and (target := re.search(r"0x(\w+)", rest))
+    ]
+    loops = [it for it in loops if any("MMA" in name for name in it)]
+    return {
+        "name": kernel.name,
+        "settings": {
+            key: it if type(it) is int else str(it) for key, it in launch.settings.items()
+        },
+        "programs": int(np.prod(launch.grid)),
+        "shared_bytes": kernel.metadata.shared,
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", text)[1]),
+        "input_order": sorted(set(re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))),
+        "uses_tensor_cores": "MMA" in text,
+        "loop": Counter(min(loops, key=len, default=[])),
+    }
+
+
 def main():
     capability = int(sys.argv[1])
     compiled = compile_instead_of_running(capability)
-    backend = CudaBackend(Gpu(torch.device("cpu"), "absent", *GPUS[capability], torch.bfloat16))
-    plan_model(backend, GLM, None, BOUNDS)
-    for format in ("f16", "int8", "int4", "q4_k", "f32"):
-        plan_product(backend, format, 512)
-    plan_the_rest(backend)
-    plan_recurrence(backend)
-    plan_latent_attention(backend)
-    plan_int8_cache(backend)
-    for launch, kernel in compiled.values():
-        description = {
-            "name": kernel.name,
-            "type": str(launch.settings.get("TYPE")),
-            "shared_bytes": kernel.metadata.shared,
-            "binary_bytes": len(kernel.asm["cubin"]),
-            "uses_tensor_cores": "mma" in kernel.asm["ptx"],
-        }
-        print(json.dumps(description))
+    gpu = Gpu(torch.device("cpu"), f"sm_{capability}", *GPUS[capability], torch.bfloat16)
+    plan_main_kernels(backend := CudaBackend(gpu))
+    main_kernels = set(compiled)
+    if "--main" not in sys.argv:
+        plan_model(backend, GLM, None, (16, 512))
+        for format in ("f16", "q4_k", "f32"):
+            plan_product(backend, format)
+        plan_the_rest(backend)
+        plan_recurrence(backend)
+        plan_latent_attention(backend)
+        plan_int8_cache(backend)
+    for key, (launch, kernel) in compiled.items():
+        print(json.dumps(describe(launch, kernel) | {"is_main": key in main_kernels}))
 
 
 if __name__ == "__main__":

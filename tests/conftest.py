@@ -20,7 +20,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads would spin on th
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-collect_ignore = ["test_cuda.py"] * (sys.platform == "darwin")  # which Triton is not built for
+collect_ignore_glob = ["test_cuda*.py"] * (
+    sys.platform == "darwin"
+)  # which Triton is not built for
 
 VECTOR_SETS = ["avx2", "avx512bw", "avx512"] if platform.machine() == "x86_64" else ["neon"]
 
@@ -34,7 +36,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left alone with one at the end."""
-    slowest = "test_cuda.py", "test_ray.py", "test_train_head.py"
+    slowest = "test_cuda.py", "test_cuda_kernels.py", "test_ray.py", "test_train_head.py"
     items.sort(key=lambda item: item.path.name not in slowest)
 
 

@@ -1,8 +1,13 @@
-"""Takes two kinds of idle work out of Triton's interpreter. Neither changes what a kernel does."""
+"""Takes idle work out of Triton's interpreter. None of this changes what a kernel does."""
 
 import dataclasses
+from unittest.mock import patch
 
 from triton.runtime import interpreter
+
+from forerun.backends.cuda import gpu, passes
+
+WARM_UP = passes.CudaPass.warm_up
 
 
 def hasten(monkeypatch):
@@ -27,3 +32,10 @@ def hasten(monkeypatch):
 
     monkeypatch.setattr(function, "run", run)
     monkeypatch.setattr(function, "__call__", call_helper)
+
+    # Warming up launches every program of every size, on no rows. Planning them is enough here.
+    def plan(*arguments):
+        with patch.object(gpu.Launch, "__call__", lambda _: None):
+            WARM_UP(*arguments)
+
+    monkeypatch.setattr(passes.CudaPass, "warm_up", plan)

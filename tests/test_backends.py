@@ -268,3 +268,26 @@ def test_memory_that_runs_out_while_weights_load(failure, reported, monkeypatch)
     monkeypatch.setattr(torch, "zeros", fail)
     with pytest.raises(reported, match=re.escape(str(failure))):
         matrix.fill(0, 0, np.eye(32, dtype=np.float32))
+
+
+@pytest.mark.parametrize(
+    ("device", "file", "visible", "is_said"),
+    [
+        ("auto", "nvidia0", None, True),
+        ("auto", "nvidia3", "0", True),
+        ("auto", "nvidia0", "", False),
+        ("auto", "nvidiactl", None, False),
+        ("cpu", "nvidia0", None, False),
+    ],
+)
+def test_auto_says_when_a_gpu_goes_unused(
+    tiny, tmp_path, monkeypatch, caplog, device, file, visible, is_said
+):
+    (tmp_path / file).touch()
+    monkeypatch.setattr("forerun.backends.opening._DEVICES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert LLM(tiny, device=device).isa == open_backend("cpu").isa
+    assert ("device cuda uses it" in caplog.text) == is_said

@@ -161,7 +161,7 @@ def test_served_names_leave_the_model_its_word(read, line, names):
 def test_what_changes_nothing_gets_one_notice_for_each_reason_and_shows_no_value(read):
     found = read(
         """--model o/m --dtype auto --trust-remote-code --tensor-parallel-size 1 --enforce-eager
-        --gpu-memory-utilization 0.9 --enable-auto-tool-choice --tool-call-parser hermes
+        --swap-space 4 --enable-auto-tool-choice --tool-call-parser hermes
         --reasoning-parser qwen3 --scheduler-password sesame --disable-log-requests --jinja
         --no-context-shift --cudagraph-capture-sizes 1 2 4 --lm_head-fp32"""
     )
@@ -169,9 +169,8 @@ def test_what_changes_nothing_gets_one_notice_for_each_reason_and_shows_no_value
     named = [flag for it in found.notices for flag in it.partition(":")[0].split()[1:]]
     assert len(named) == 14 and len(found.notices) == 8
     assert "sesame" not in str(found.notices)
-    assert any(
-        "--gpu-memory-utilization" in it and "--kv-cache-tokens" in it for it in found.notices
-    )
+    assert any("--swap-space" in it and "--kv-cache-tokens" in it for it in found.notices)
+    assert read("o/m --gpu-memory-utilization 0.9").config == config(gpu_memory_utilization=0.9)
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq_marlin", "fp8", "compressed-tensors", "modelopt"])

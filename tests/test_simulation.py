@@ -20,7 +20,7 @@ EVENTS = {
     "drafts from primed",  # a random model has no habits for it to learn
     *("paused planner", "retried model", "catching up", "drafter switched off"),
     *("pause", "resume", "abort", "takeover", "preemption", "prefix hit"),
-    *("late mask", "abandoned pass", "failed request"),
+    *("late mask", "abandoned pass", "failed request", "pass run ahead", "late delta"),
     *("page from disk", "window from disk", "state from disk", "damaged file", "disk backlog"),
 }
 

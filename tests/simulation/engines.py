@@ -95,6 +95,7 @@ def draw_engine(rng, zoo, model):
         "prefix_cache_dir": zoo.cache if caches_prefixes and rng.random() < 0.5 else None,
         "prefix_cache_gb": rng.choice([None, None, 2e-4]),
         "speculative_config": _draw_speculation(rng, zoo, model),
+        "gpu_memory_utilization": copy.copy(rng).choice([None, 0.5]),
         **_draw_weight_cache(copy.copy(rng), zoo),
     }
 

@@ -18,6 +18,7 @@ from live_server import HERMES
 from simulation import faults
 from simulation.disk import Disk
 from simulation.engines import DECISIVE, draw_engine
+from simulation.queuing import feed_draws
 from simulation.workload import draw_case
 
 ALONE = {"speculative_config": {"method": "naive"}, "enable_prefix_caching": False, "threads": 1}
@@ -103,6 +104,8 @@ class Scenario:
         self.oracle = faults.Oracle(random.Random(seed), self.processor.vocab_size)
         self._script_speculation()
         self._script_failures()
+        if random.Random(f"queue {seed}").random() < 0.6:
+            feed_draws(self.engine.runner, seen)
         self.cases, self.expected = [], []
         self.unanswered, self.is_budget_spent = deque(), False
 
@@ -114,6 +117,13 @@ class Scenario:
             self._fill_disk()
         slowness = rng.choice([0, 0, 0.03])  # of grammars
         unsent, outcomes, paused = list(range(len(self.cases))), {}, set()
+
+        def hear_late(events):
+            self.seen["late delta"] += len(events)
+            for event in events:
+                outcomes[event.request_id].hear(event)
+
+        engine.on_late_events = hear_late
         arrivals = rng.choice([1, 0.1, 0.002])  # a crowd, a trickle, or mostly one at a time
         for _ in range(MAX_STEPS):
             if unsent and (not outcomes or rng.random() < arrivals):

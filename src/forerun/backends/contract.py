@@ -25,6 +25,7 @@ Activation = Literal["none", "sigmoid", "silu"]
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 Tensor = Any  # [rows, width], where a pass decides the rows
+MAX_FED_DRAWS = 1 << 14  # see `QueuingBackend`
 
 
 class Matrix(Protocol):
@@ -380,7 +381,28 @@ class Logits(Protocol):
     def numpy(self) -> Floats: ...
 
 
+class QueuedLogits(Logits, Protocol):
+    """Those of a `QueuingBackend`."""
+
+    def foresee_guesses(self) -> None:
+        """Says that greedy `guesses` will be asked for the rows that are drawn from."""
+
+    def send(self) -> None:
+        """Starts on what was declared and foreseen, whose answers then outlast the next pass."""
+
+
+class PassLimits(NamedTuple):
+    """The most that any pass will carry."""
+
+    tokens: int
+    outputs: int
+    slots: int
+    context: int
+
+
 class Pass(Protocol):
+    """If it returns before its work is done, it has the `seconds` that its finished runs took."""
+
     def __call__(
         self, batch: Batch, rows: Floats | None = None, links: Links | None = None
     ) -> Logits: ...
@@ -437,6 +459,32 @@ class QuantizingBackend(Backend, Protocol):
 
     @property
     def quantizes_caches(self) -> bool: ...
+
+
+class QueuingBackend(Backend, Protocol):
+    """One whose passes run while the host goes on. Its logits are `QueuedLogits`."""
+
+    @property
+    def feeds_draws(self) -> bool:
+        """A slot's token -1 - i then stands for that of draw i, of the logits that were last sent.
+        It is one of their first `MAX_FED_DRAWS`."""
+
+
+class WarmingBackend(Backend, Protocol):
+    """One that compiles its passes, and gives them memory of their own."""
+
+    def reserve(self, matrices: Sequence[Matrix], output: Matrix, limits: PassLimits) -> None:
+        """Until `warm_up`, leaves out of `free_memory` what a model's passes will work in."""
+
+    def warm_up(self, limits: PassLimits, on_progress: Callable[[int, int], None]) -> None:
+        """Readies every recorded pass for every batch within the limits."""
+
+
+class SharingBackend(Backend, Protocol):
+    """One whose device has memory of its own."""
+
+    def limit_memory(self, share: float) -> None:
+        """From now on, `free_memory` keeps this process within that share of the device's."""
 
 
 class PersistentBackend(Backend, Protocol):

@@ -1,7 +1,9 @@
 """From the name of a device to its backend. Only the one that is asked for gets imported."""
 
 import contextlib
+import os
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 
 from forerun.backends.contract import Backend, Ops, Tensor
 from forerun.backends.cpu.backend import CpuBackend
@@ -10,6 +12,7 @@ from forerun.errors import DeviceError, ForerunError, OptionError, needing_extra
 
 _ENTRY_POINTS = "forerun.backends"
 _THROUGH_TORCH = ("xpu", "mps", "npu")
+_DEVICES = Path("/dev")
 
 
 def open_backend(device: str, threads: int | None = None) -> Backend:
@@ -36,6 +39,12 @@ def open_backend(device: str, threads: int | None = None) -> Backend:
     known = ["auto", "cpu", "cuda", *_THROUGH_TORCH, "torch:cpu", *sorted(points.names)]
     hint = suggestion(device, known) or "; another needs its maker's backend package installed"
     raise OptionError(f"device must be one of {', '.join(known)}, not {device!r}{hint}", "device")
+
+
+def has_nvidia_gpu() -> bool:
+    """Told from the driver's files, since importing torch takes seconds."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(_DEVICES.glob("nvidia[0-9]*"))
 
 
 def _through_torch(device: str, torch_name: str, threads: int | None) -> Backend:

@@ -100,6 +100,10 @@ class ABBenchmark:
             _Side(self._plain, requests),
             _Side(self._speculative, requests),
         )
+        # One that runs ahead needs the device to itself, and a GPU's speed drifts little.
+        while getattr(self._plain.runner.backend, "feeds_draws", False) and not plain.finished:
+            if not plain.step():
+                break
         while open_sides := [side for side in sides if not side.finished]:
             any(side.step() for side in sorted(open_sides, key=lambda side: side.tally.tokens))
         results = [speculative.results[id] for id in range(len(requests))]

@@ -94,6 +94,7 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "max_num_seqs": Flag(int, "N", "The most choices that run at once."),
         "max_num_batched_tokens": Flag(int, "N", "The most tokens in one pass."),
         "kv_cache_tokens": Flag(int, "N", "The most tokens that the KV cache holds."),
+        "gpu_memory_utilization": Flag(float, "X", "The share of a GPU that the cache may fill."),
         "kv_cache_dtype": Flag(str, "auto|float16|float32|int8", "The KV cache's format."),
         "enable_prefix_caching": Flag(bool, None, "Reuse the work on prompts that start alike."),
         "prefix_cache_dir": Flag(str, "FOLDER", "Keep that work here, to survive a restart."),

@@ -9,6 +9,7 @@ from forerun.config.checks import (
     integer,
     json_object,
     model_name,
+    number,
     one_of,
     option,
     options,
@@ -84,6 +85,7 @@ class EngineConfig:
     weight_cache_dir: str | None = option(_fixed_folder, default=None)
     weight_cache_gb: float | None = option(GIGABYTES, default=None)
     lora: str | None = option(_adapter, default=None)
+    gpu_memory_utilization: float | None = option(number(0, 1), default=None)
 
     def __post_init__(self) -> None:
         if self.prefix_cache_dir and not self.enable_prefix_caching:

@@ -70,6 +70,9 @@ class ScriptedSpeculator(Speculator):
         self._shape = shape
         self._chooser = random.Random(0)
 
+    def may_draft(self, targets: Sequence[TargetSequence]) -> bool:
+        return True
+
     def propose(
         self, seqs: Sequence[TargetSequence], load: BatchShape, draft_budget: int
     ) -> dict[TargetSequence, Draft]:

@@ -3,12 +3,13 @@
 import concurrent.futures
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from forerun.engine.output import OutputProcessor
 from forerun.engine.recovery import Recovery, as_request_error
 from forerun.engine.request import Request
+from forerun.engine.run_ahead import RunAhead
 from forerun.engine.scheduler import Scheduler
 from forerun.engine.sequence import Sequence, SequenceGroup
 from forerun.engine.step import ScheduledSeq, Step
@@ -50,9 +51,13 @@ class Engine:
         self.runner = runner
         self.scheduler = scheduler
         self.speculator = speculator
+        # If set, a step's deltas may be made beside the next pass, and are then given to this.
+        self.on_late_events: Callable[[list[Event]], None] | None = None
+        self._late: list[tuple[int, Callable[[], Delta]]] = []
         self._tokenizer = tokenizer
         self._requests: dict[int, OutputProcessor] = {}
         self._recovery = Recovery(runner)
+        self._ahead = RunAhead(runner)
         self._disk = runner.kv.disk
 
     @property
@@ -64,7 +69,8 @@ class Engine:
     def has_work(self) -> bool:
         if self._disk and self._disk.saver.has_backlog:
             return True
-        return bool(self.scheduler.running or self.scheduler.waiting or self._recovery.is_broken)
+        queued = self.scheduler.running or self.scheduler.waiting
+        return bool(queued or self._late or self._recovery.is_broken)
 
     def add(self, request_id: int, request: Request, prompt_index: int = 0) -> None:
         group, now = SequenceGroup(request_id, request), self.speculator.clock()
@@ -73,11 +79,13 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         if output := self._requests.pop(request_id, None):
+            self._late = [it for it in self._late if it[0] != request_id]
             for seq in output.group.seqs:
                 self._free_sequence(seq)
 
     def pause(self, request_id: int) -> None:
         if output := self._requests.get(request_id):
+            self._ahead.drop()  # it may be resumed in other pages
             self.scheduler.pause(output.group)
 
     def resume(self, request_id: int) -> None:
@@ -94,20 +102,31 @@ class Engine:
         step = self._schedule()
         if step.chunks:
             with self._abandoned_on_error(step):
-                self._propose(step)
-                step.logits = self.runner.run([it.slot for it in step.scheduled])
+                if self._ahead.adopt(step):
+                    self.speculator.sit_out()
+                else:
+                    self._propose(step)
+                    step.logits = self.runner.run([it.slot for it in step.scheduled])
                 step.declare_draws()
+                self.speculator.foresee(step.logits)
+                if self._ahead.is_possible and self._will_repeat(step):
+                    self._ahead.launch(step)
+        else:
+            self._ahead.drop()
         return step
 
     def finish(self, step: Step) -> list[Event]:
         """Waits for the pass, verifies its drafts and commits."""
+        step.request_errors |= self._give_late_events()
         if step.chunks and not step.error:
             with self._abandoned_on_error(step):
                 step.verify()
         if step.error and not self._recovery.retry(step.chunks, step.error):
-            return self._fail({step.chunks[0].seq.group.request_id: step.error})
+            return self._fail(
+                step.request_errors | {step.chunks[0].seq.group.request_id: step.error}
+            )
         if step.error or not step.chunks:
-            return []
+            return self._fail(step.request_errors)
         if not step.request_errors:  # or the step's time would say nothing of its rows
             self._observe(step)
         events = [event for it in step.scheduled for event in self._commit(step, it)]
@@ -150,6 +169,10 @@ class Engine:
             self._requests[seq.group.request_id].note_scheduled(seq, start)
         return Step(start, chunks, self.scheduler.draft_budget)
 
+    def _will_repeat(self, step: Step) -> bool:
+        running = self.scheduler.running
+        return len(step.chunks) == len(running) and not self.speculator.may_draft(running)
+
     def _propose(self, step: Step) -> None:
         """Gives each chunk its slot, with a draft that is cut to the pages that are left."""
         load = BatchShape.of((chunk.num_tokens, chunk.seq.table.cached) for chunk in step.chunks)
@@ -167,6 +190,7 @@ class Engine:
         try:
             yield
         except BaseException as error:
+            self._ahead.drop()
             for seq, _, _ in step.chunks:
                 self.runner.kv.trim(seq.table, len(seq.tokens))
             if not isinstance(error, Exception):
@@ -190,16 +214,17 @@ class Engine:
         try:
             output, now = self._requests[request_id], self.speculator.clock()
             output.add_prompt_logprobs(step.logits, scheduled.logit_rows)
-            deltas = [
-                output.append(one, scheduled.draft, accepted, step.logits, scheduled.root_row, now)
-                for one, accepted in scheduled.accepted.items()
-            ]
-            fed = range(len(scheduled.slot.tokens))
-            kept = (
-                scheduled.accepted[seq].rows[: len(deltas[0].token_ids)]
-                if scheduled.slot.parents
-                else fed
-            )
+            known, deltas = len(seq.tokens), []
+            for one, accepted in scheduled.accepted.items():
+                if self._defers and (
+                    late := output.append_ids(one, scheduled.draft, accepted, now)
+                ):
+                    self._late.append((request_id, late))
+                else:
+                    place = step.logits, scheduled.root_row
+                    deltas.append(output.append(one, scheduled.draft, accepted, *place, now))
+            fed, taken = range(len(scheduled.slot.tokens)), len(seq.tokens) - known
+            kept = scheduled.accepted[seq].rows[:taken] if scheduled.slot.parents else fed
             self.runner.kv.commit(seq.table, seq.tokens, kept, scheduled.slot.first_state)
             for other in scheduled.accepted:
                 if other is not seq and not other.finish_reason:
@@ -213,6 +238,24 @@ class Engine:
             del self._requests[request_id]
         return [Event(request_id, delta) for delta in deltas]
 
+    @property
+    def _defers(self) -> bool:
+        """Only where the host would otherwise keep a device waiting."""
+        is_queued = getattr(self.runner.backend, "feeds_draws", False)
+        return bool(is_queued and self.on_late_events) and not self._ahead.is_running
+
+    def _give_late_events(self) -> dict[int, Exception]:
+        """Returns the errors of requests whose deltas could not be made."""
+        late, self._late, events, errors = self._late, [], [], {}
+        for request_id, delta in late:
+            try:
+                events.append(Event(request_id, delta()))
+            except Exception as error:
+                errors[request_id] = error
+        if events and self.on_late_events:
+            self.on_late_events(events)
+        return errors
+
     def _free_sequence(self, seq: Sequence) -> None:
         self.speculator.forget(seq)
         self.scheduler.finish(seq)
@@ -220,6 +263,8 @@ class Engine:
             self.runner.kv.release_memory(evicts=False)
 
     def _fail(self, errors: dict[int, Exception]) -> list[Event]:
+        if errors:  # what came before an error is heard before it
+            errors = self._give_late_events() | errors
         for request_id in errors:
             self.abort(request_id)
         if not all(isinstance(error, ForerunError) for error in errors.values()):

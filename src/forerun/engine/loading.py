@@ -1,8 +1,10 @@
 """Puts an engine together from its options."""
 
+import logging
 import weakref
 
-from forerun.backends import open_backend
+from forerun.backends import Backend, open_backend
+from forerun.backends.opening import has_nvidia_gpu
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
 from forerun.engine.request import InputProcessor
@@ -17,11 +19,14 @@ from forerun.models.heads.eagle3 import is_eagle3
 from forerun.models.heads.head import Head
 from forerun.models.loader import build_model, open_checkpoint
 from forerun.models.overrides import overridden
+from forerun.models.passes import pass_limits
 from forerun.models.runner import Runner
 from forerun.models.weights import Progress
 from forerun.sampling.grammar import Grammars
 from forerun.speculation.loading import find_drafter, load_speculator
 from forerun.text import Tokenizer
+
+_log = logging.getLogger("forerun")
 
 
 def load_engine(
@@ -31,7 +36,7 @@ def load_engine(
     runner_type: type[Runner] = Runner,
 ) -> tuple[Engine, InputProcessor]:
     """Whatever can be refused cheaply is refused before the weights are read."""
-    backend = open_backend(config.device, config.threads)
+    backend = _open_backend(config)
     folder = None
     if config.prefix_cache_dir and runner_type is Runner:  # training must see every token
         _require_persistence(hasattr(backend, "arithmetic"), config)
@@ -57,6 +62,10 @@ def load_engine(
 
     scheduler = Scheduler(runner.kv, config.max_num_seqs, config.max_num_batched_tokens)
     speculator = load_speculator(found, runner, config, on_load)
+    if hasattr(backend, "warm_up"):
+        limits = pass_limits(config, runner.max_len)
+        backend.warm_up(limits, on_load or (lambda done, total: None))
+        scheduler.max_outputs = limits.outputs
     processor = InputProcessor(
         tokenizer,
         checkpoint.generation_config,
@@ -72,6 +81,24 @@ def load_engine(
     if disk:
         weakref.finalize(engine, disk.close)  # which also runs at exit
     return engine, processor
+
+
+def _open_backend(config: EngineConfig) -> Backend:
+    backend = open_backend(config.device, config.threads)
+    if config.device == "auto" and has_nvidia_gpu():
+        _log.warning(
+            "running on the CPU, and not on this machine's NVIDIA GPU; device cuda uses it"
+        )
+    if config.gpu_memory_utilization is None:
+        return backend
+    if hasattr(backend, "limit_memory"):
+        backend.limit_memory(config.gpu_memory_utilization)
+    else:
+        _log.warning(
+            "gpu_memory_utilization is ignored on this device: the KV cache grows as it is needed, "
+            "up to kv_cache_tokens"
+        )
+    return backend
 
 
 def _open_disk(runner: Runner, folder: Folder, config: EngineConfig) -> DiskCache | None:

@@ -57,14 +57,22 @@ class EngineLoop:
             self._commands.get()()
 
     def step(self) -> None:
+        self.engine.on_late_events = self._tell
+        try:
+            events = self.engine.step()
+        finally:
+            self.engine.on_late_events = None  # others may step it, and a cycle would keep it alive
+        self.steps += 1
+        self._tell(events)
+
+    def _tell(self, given: list[Event]) -> None:
         events_of: dict[Listener, list[Event]] = defaultdict(list)
-        for event in self.engine.step():
+        for event in given:
             events_of[self._listeners[event.request_id]].append(event)
             if event.is_last:
                 del self._listeners[event.request_id]
             if isinstance(event.outcome, Delta):
                 self.generated_tokens += len(event.outcome.token_ids)
-        self.steps += 1
         for listener, events in events_of.items():
             listener(events)
 

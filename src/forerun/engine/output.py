@@ -1,7 +1,7 @@
 """From a group's sampled tokens to its deltas: text, stop rules, logprobs and metrics."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from forerun.backends.contract import Logits
 from forerun.engine.sequence import Sequence, SequenceGroup
@@ -62,16 +62,52 @@ class OutputProcessor:
     ) -> Delta:
         is_first, top, listed = not seq.generated, seq.params.logprobs, seq.params.logprob_token_ids
         texts = self._extend(seq, accepted.tokens)
+        rows, taken = (first_row + row for row in accepted.rows), accepted.tokens[: len(texts)]
+        logprobs = None if top is None else _logprobs(logits, rows, taken, top, listed)
+        return self._delta(seq, draft, accepted, texts, now, logprobs, is_first)
+
+    def append_ids(
+        self, seq: Sequence, draft: Draft, accepted: Accepted, now: float
+    ) -> Callable[[], Delta] | None:
+        """Leaves the text and the counts to the call that it returns. It does nothing if that
+        would delay a first token, or if these might end the reply."""
+        params, tokens = seq.params, accepted.tokens
+        may_end = (
+            params.stop
+            or params.repetition_detection
+            or not self.group.request.stop_ids.isdisjoint(tokens)
+        )
+        is_inside = seq.generated and len(seq.tokens) + len(tokens) < seq.length_limit
+        if may_end or not is_inside or params.logprobs is not None:
+            return None
+        seq.tokens += tokens
+
+        def delta() -> Delta:
+            text = self._texts[seq.index]
+            text.pieces += (texts := [text.detokenizer.push(it, may_stop=False) for it in tokens])
+            return self._delta(seq, draft, accepted, texts, now)
+
+        return delta
+
+    def _delta(
+        self,
+        seq: Sequence,
+        draft: Draft,
+        accepted: Accepted,
+        texts: list[str],
+        now: float,
+        logprobs: list[TokenLogprobs] | None = None,
+        is_first: bool = False,
+    ) -> Delta:
         taken, draft_rows = accepted.tokens[: len(texts)], accepted.rows[1 : len(texts) + 1]
         self._count(draft, draft_rows, len(taken), now)
         drafters: list[str | None] = [draft.drafters[row] for row in draft_rows]
-        rows = (first_row + row for row in accepted.rows)
         return Delta(
             prompt_index=self._prompt_index,
             index=seq.index,
             token_ids=taken,
             text="".join(texts),
-            logprobs=None if top is None else _logprobs(logits, rows, taken, top, listed),
+            logprobs=logprobs,
             finish_reason=seq.finish_reason,
             result=self._result(now) if seq.finish_reason else None,
             token_texts=texts,

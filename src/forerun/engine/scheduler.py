@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from forerun.engine.sequence import Sequence, SequenceGroup
 from forerun.models.cache_manager import KVCacheManager
+from forerun.models.passes import SCORED_ROWS
 
-# A row of logits is as wide as the vocabulary, so prompt logprobs come in slices.
-_MAX_SCORED_ROWS = 128
 _PACED_SECONDS = 0.2
 _MIN_PACED_TOKENS = 32  # fewer would spend the step on reading weights, and stall the prompt
 
@@ -30,6 +29,7 @@ class Scheduler:
     def __init__(self, kv: KVCacheManager, max_sequences: int, max_tokens: int) -> None:
         self.max_sequences = max_sequences
         self.max_tokens = max_tokens
+        self.max_outputs = max_tokens  # drafts leave a step's rows of logits within this
         self.paced_token_budget: int | None = None  # for steps that also have decodes
         self.draft_budget = 0  # that the latest schedule left for drafts
         self.waiting: deque[Sequence] = deque()
@@ -84,7 +84,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self._grow_or_preempt()
         chunks: list[Chunk] = []
-        budget, scoring_budget = self.max_tokens, _MAX_SCORED_ROWS
+        budget, scoring_budget = self.max_tokens, SCORED_ROWS
         # Decodes go first, so that a long prompt never starves a reply.
         able = [seq for seq in self.running if seq.is_ready]
         self._blocked, self._deferred = len(self.running) - len(able), 0
@@ -105,7 +105,7 @@ class Scheduler:
                 scoring_budget -= 0 if unscored is None else outputs
                 chunks.append(Chunk(seq, tokens, outputs))
                 budget -= tokens
-        self.draft_budget = budget
+        self.draft_budget = min(budget, self.max_outputs - sum(it.num_logits for it in chunks))
         return chunks
 
     def _has_room(self) -> bool:

@@ -39,7 +39,8 @@ class Step:
     error: Exception | None = None  # of the step as a whole, which has then changed nothing
     request_errors: dict[int, Exception] = field(default_factory=dict)
 
-    def add(self, chunk: Chunk, draft: Draft) -> None:
+    def add(self, chunk: Chunk, draft: Draft, first_row: int | None = None) -> None:
+        """Its logits follow the last chunk's, unless `first_row` says where they are."""
         seq, table = chunk.seq, chunk.seq.table
         if seq.decoding:
             tokens, outputs, parents = draft.tokens, len(draft.tokens), draft.parents
@@ -48,6 +49,7 @@ class Step:
             outputs, parents = chunk.num_logits, None
         slot = Slot(tokens, table.cached, table.pages, outputs, parents, 0, self.num_tokens, table)
         first = self.scheduled[-1].logit_rows.stop if self.scheduled else 0
+        first = first if first_row is None else first_row
         self.scheduled.append(ScheduledSeq(seq, draft, slot, range(first, first + outputs)))
         self.num_tokens += len(tokens)
 

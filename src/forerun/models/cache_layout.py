@@ -77,6 +77,9 @@ class CacheLayout:
                 "QuantizingBackend; leave the option out"
             )
         self._backend, self._config = backend, config
+        self._has_share = config.gpu_memory_utilization is not None and hasattr(
+            backend, "limit_memory"
+        )
         windows = sorted({spec.window for spec in self.groups} or {0})
         self.batch_window = windows[0] if len(windows) == 1 else 0
         self.layer_windows = [it for it in windows if it != self.batch_window]
@@ -130,26 +133,37 @@ class CacheLayout:
                 f"{config.model} needs {_gigabytes(free - spare + cost(1))} of memory, "
                 f"and {_gigabytes(free)} is free"
                 + (f"; quantization {smaller} needs less" if smaller else "")
+                + "".join(f"; what is free depends on {it}" for it in self._claims())
             )
+        fills = self._has_share and not has_draft_model
         if config.kv_cache_tokens is None:
             # Half of what is spare, or more if one full context needs it. Leave memory for the
             # draft model, unless the user set `max_model_len`.
             least = 1 if has_draft_model and not config.max_model_len else context
             wanted = min(max(affordable(half), least), context * config.max_num_seqs)
-            pages = min(wanted, affordable(spare))
+            pages = affordable(spare) if fills else min(wanted, affordable(spare))
         elif cost(pages := asked) > spare:
             raise InsufficientMemoryError(
                 f"kv_cache_tokens {config.kv_cache_tokens} needs {_gigabytes(cost(pages))} of "
                 f"memory, and {_gigabytes(spare)} is free beside the weights"
             )
         # Unless the user sized the cache, it grows to keep at most one context of idle pages.
-        idle_limit = (pages if config.kv_cache_tokens else context) * config.enable_prefix_caching
+        idle_limit = pages if config.kv_cache_tokens or self._has_share else context
+        idle_limit *= config.enable_prefix_caching
         if not sliding:
             return PagePool(pages, idle_limit), states
         pass_tokens = config.max_num_batched_tokens
         return SlidingPool(
             pages, idle_limit, self.eviction_window, min(pages, sliding), pass_tokens
         ), None
+
+    def _claims(self) -> list[str]:
+        """The options that have made less memory free."""
+        claims = {
+            "gpu_memory_utilization": self._has_share,
+            "max_num_batched_tokens": hasattr(self._backend, "reserve"),
+        }
+        return [name for name, applies in claims.items() if applies]
 
     def _fit_states(self, spare: int, pages: int) -> StatePool:
         """They get up to a third of what is spare, after any pages that the user asked for."""

@@ -20,7 +20,7 @@ from forerun.models.heads.runner import MAX_HEAD_ROWS, HeadRunner
 from forerun.models.model import Model
 from forerun.models.packed.entry import mapped_bytes
 from forerun.models.packed.loading import load_weights
-from forerun.models.passes import PassRunner
+from forerun.models.passes import PassRunner, pass_limits
 from forerun.models.rehearsal import rehearse
 from forerun.models.source import FileVersion
 from forerun.models.weights import Progress, Quantization, Weights
@@ -87,6 +87,9 @@ class Runner(PassRunner):
         self.active_bytes, self.expert_bytes = parts[0].active_bytes, parts[0].expert_bytes
         if has_draft_model is None:
             has_draft_model = bool(config.speculative_config.model) and not head
+        if hasattr(backend, "reserve"):
+            for part in parts:
+                backend.reserve(part.matrices, model.output, pass_limits(config, self.max_len))
         mapped = mapped_bytes() if hasattr(model.output, "adopt") else 0  # such as a target's
         pools = layout.fit_pools(self.max_len, self.weight_bytes + mapped, has_draft_model)
         made_from = [(checkpoint, config.quantization)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from forerun.backends.contract import Draw, Logits
 from forerun.batch import Slot
-from forerun.models.passes import PassRunner
+from forerun.models.passes import DRAFTING_ROWS, PassRunner
 from forerun.pages import PageTable
 from forerun.speculation.proposer import Guess, Path, Proposer, SequenceView
 from forerun.speculation.vocabulary import DraftVocabulary
@@ -43,7 +43,10 @@ class AutoregressiveProposer(Proposer):
     def guess(
         self, wanted: Mapping[SequenceView, Sequence[Path]]
     ) -> dict[SequenceView, list[list[Guess]]]:
-        slots = {seq: slot for seq, paths in wanted.items() if (slot := self._slot(seq, paths))}
+        slots, room = {}, DRAFTING_ROWS
+        for seq, paths in wanted.items():
+            if slot := self._slot(seq, paths, room):
+                slots[seq], room = slot, room - len(slot.tokens) + slot.held
         if not slots:
             return {}
         logits = self._run(slots, wanted)
@@ -66,7 +69,7 @@ class AutoregressiveProposer(Proposer):
         self._states.pop(seq, None)
         self._vocabulary.forget(seq)
 
-    def _slot(self, seq: SequenceView, paths: Sequence[Path]) -> Slot | None:
+    def _slot(self, seq: SequenceView, paths: Sequence[Path], room: int) -> Slot | None:
         state = self._states[seq]
         table, row_of = state.table, dict(state.row_of)
         tokens, parents = list(state.tokens), list(state.parents)
@@ -76,7 +79,7 @@ class AutoregressiveProposer(Proposer):
             tokens += self._embeddable(new)
             row_of[path] = len(tokens) - 1
         fits = (
-            len(tokens) <= self._max_rows
+            len(tokens) <= min(self._max_rows, len(state.tokens) + room)
             and len(seq.tokens) + max(map(len, paths)) <= self._max_len
         )
         if not (fits and self.runner.kv.reserve(table, len(tokens))):

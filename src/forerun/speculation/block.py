@@ -11,6 +11,7 @@ from forerun.backends.contract import Floats
 from forerun.backends.cpu.backend import CpuLogits, choose_kernels
 from forerun.batch import Slot
 from forerun.models.heads.blocks.runner import BlockRunner
+from forerun.models.passes import DRAFTING_ROWS
 from forerun.models.runner import Runner
 from forerun.pages import PAGE_TOKENS
 from forerun.speculation.proposer import Guess, Path, Proposer, ProposerContext, SequenceView
@@ -18,7 +19,6 @@ from forerun.speculation.vocabulary import DraftVocabulary
 
 _GUESSES = 6
 _MARKOV_CANDIDATES = 256  # of a row, since the whole vocabulary would cost as much as a layer
-_MAX_ROWS = 512  # in one pass, which bounds its logits
 
 
 class _Row(NamedTuple):
@@ -93,7 +93,7 @@ class BlockProposer(Proposer):
 
     def allocate(self, seqs: Sequence[SequenceView]) -> list[SequenceView]:
         self._blocks = {}
-        return list(seqs)[: _MAX_ROWS // self.block_rows]
+        return list(seqs)[: DRAFTING_ROWS // self.block_rows]
 
     def guess(
         self, wanted: Mapping[SequenceView, Sequence[Path]]

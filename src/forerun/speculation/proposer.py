@@ -99,6 +99,7 @@ class Proposer:
 
     name: str
     ngram_sizes: Sequence[int] = ()  # that it looks up in `SequenceView.ngrams`
+    reads_logits = False  # asks them for guesses, in `learn`
     runner: PassRunner | None = None  # if it runs passes, as one drafter of an engine may
     relative_size = 0.0  # its cost: the size of its pass over the target's
     block_rows = 0  # of a sequence's pass, if that one pass gives it a `cursor` for all depths

@@ -41,6 +41,7 @@ class _Context(NamedTuple):
 
 class RecycleProposer(Proposer):
     name = "recycle"
+    reads_logits = True
 
     def __init__(self) -> None:
         self._table: _Table = OrderedDict()

@@ -84,9 +84,8 @@ class Speculator:
         self, targets: Sequence[TargetSequence], load: BatchShape, draft_budget: int
     ) -> dict[TargetSequence, Draft]:
         """Drafts for the decoding sequences of a step that carries `load` without them."""
-        self._trees, self._plain_load, self._proposing_seconds = {}, load, 0.0
-        if self._policy:
-            self._policy.reading_seconds = 0.0
+        self.sit_out()
+        self._plain_load = load
         if not (self.drafters and draft_budget):
             return {}
         drafters = self.drafters
@@ -101,6 +100,23 @@ class Speculator:
             target: draft._replace(tokens=(target.tokens[-1], *draft.tokens[1:]))
             for target, draft in drafts.items()
         }
+
+    def sit_out(self) -> None:
+        """In place of `propose`, for a step that takes no drafts."""
+        self._trees, self._proposing_seconds = {}, 0.0
+        if self._policy:
+            self._policy.reading_seconds = 0.0
+
+    def may_draft(self, targets: Sequence[TargetSequence]) -> bool:
+        """In the next step."""
+        is_on = bool(self.drafters) and self._auto_disable.is_enabled
+        return is_on and any(it.takes_drafts for it in targets)
+
+    def foresee(self, logits: Logits) -> None:
+        """So that what drafters learn from comes back from a device with the draws."""
+        is_read = self._trees and any(it.reads_logits for it in self.drafters)
+        if is_read and hasattr(logits, "foresee_guesses"):
+            logits.foresee_guesses()
 
     def observe(
         self, verified: Sequence[Verified], logits: Logits, load: BatchShape, seconds: float

@@ -1,103 +1,66 @@
-"""Draws and logprobs on the GPU.
+"""The kernels that answer questions about rows of logits: draws, likeliest tokens and logprobs.
 
 A row is ranked by 64-bit keys that no two tokens share, and its weights are summed as integers. So
-no result depends on the order of any reduction, PyTorch's included.
+no result depends on the order of any reduction. All that varies lies in a table of questions, so
+one graph serves every step.
 """
 
-import math
-import struct
-from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 
-from forerun.backends.contract import Adjustments, Draw
-from forerun.backends.cuda.gpu import launch
-from forerun.backends.noise import MULTIPLIERS, STRIDE, stream_of
-from forerun.backends.torch.storage import upload
+from forerun.backends.cuda.gpu import Gpu, Launch, launch
+from forerun.backends.noise import MULTIPLIERS, STRIDE
 
 WEIGHT_UNIT = tl.constexpr(2.0**38)  # so that 2**24 weights fit in 63 bits
-_NOBODY = tl.constexpr(-(2**63) + 1)
-_LAST_TOKEN = tl.constexpr(2**31 - 1)
+NOBODY = tl.constexpr(-(2**63) + 1)
+LAST_TOKEN = tl.constexpr(2**31 - 1)
+SPAN = tl.constexpr(2048)
+NOT_ASKED, WINNER = (
+    tl.constexpr(-2),
+    tl.constexpr(-1),
+)  # in place of a token to give the standing of
+STANDING = tl.constexpr(
+    3
+)  # a key, the count above it and the row's weight, before an answer's keys
+_HIGHEST = tl.constexpr(2**63 - 1)
 _STRIDE, _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, (STRIDE, *MULTIPLIERS))
-_HOPELESS = 41.0  # noise lies between -3.7 and 36.8
-_SPAN = tl.constexpr(2048)
-# The fields of a draw's record. The last is the key of the least token that top-k and top-p keep.
-_ROW, _STREAM, _SHARPNESS, _REACH, _TOP_K, _TOP_P, _CUT, _RECORD = map(tl.constexpr, range(8))
+
+# The table starts with its count of questions and the width of a row. A record then has:
+HEADER = tl.constexpr(2)
+_LOGITS, _SCORES = map(tl.constexpr, range(2))  # the row's address, and that of its adjusted copy
+_CHANGES, _CHANGED, _MASK, _PENALTY = map(tl.constexpr, range(2, 6))  # see `questions.py`
+_STREAM, _SHARPNESS, _REACH, _TOP_K, _TOP_P, _DEPTH = map(tl.constexpr, range(6, 12))
+_COUNT, _ASKED, _NUMBER, _KEYS, _ANSWER = map(tl.constexpr, range(12, 17))
+# The kernels fill these in: the least key that top-k and top-p keep, and what it is found from.
+_CUT, _TOTAL, _LISTED, RECORD = map(tl.constexpr, range(17, 21))
 
 
-def contenders(logits: torch.Tensor, draws: Sequence[Draw], count: int) -> torch.Tensor:
-    """The keys of each draw's `count` best scores, the best first."""
-    device, size = logits.device, logits.shape[1]
-    records = upload(np.array([_record(draw, size) for draw in draws], np.int64), device)
-    rows = logits.index_select(0, records[:, _ROW.value])
-    for row, draw in zip(rows, draws, strict=True):
-        if draw.adjustments:
-            _adjust(row, draw.adjustments)
-    tops = rows.amax(1)
-    filters = (draw.filters for draw in draws)
-    narrowed = [
-        at for at, it in enumerate(filters) if it.temperature and (it.top_k or it.top_p < 1)
+class Room(NamedTuple):
+    table: torch.Tensor
+    peaks: torch.Tensor  # [questions, 2, spans]: of the logits, and of the scores
+    shortlists: torch.Tensor  # [questions, width]: the keys that top-k or top-p may keep
+    keys: torch.Tensor  # each span's best
+    answers: torch.Tensor
+    drawn: torch.Tensor  # the token of each numbered draw, for a pass to feed
+
+
+def launches(gpu: Gpu, room: Room) -> list[Launch]:
+    table, peaks, shortlists, keys, answers, drawn = room
+    questions, width = shortlists.shape
+    spans, settings = triton.cdiv(width, SPAN.value), {"SPANS": peaks.shape[2], "num_warps": 8}
+    by_span = min(triton.cdiv(4 * gpu.processors, spans), questions), spans
+    whole = (min(gpu.processors, questions),)
+    return [
+        launch(_adjust, by_span, table, peaks, **settings),
+        launch(_shortlist, by_span, table, peaks, shortlists, width, **settings),
+        launch(_find_cut, whole, table, peaks, shortlists, width, **settings),
+        launch(_contend, by_span, table, peaks, keys, **settings),
+        launch(_rank, whole, table, keys, answers, drawn, SPANS=peaks.shape[2], num_warps=1),
+        launch(_stand, by_span, table, peaks, answers, **settings),
     ]
-    if narrowed:
-        index = upload(np.array(narrowed), device)
-        ranked = rows.index_select(0, index).sort(descending=True, stable=True)
-        launch(_find_cut, (len(narrowed),), *ranked, index, records, size, num_warps=16)()
-    spans, each = triton.cdiv(size, _SPAN.value), min(count, size, _SPAN.value)
-    keys = torch.empty(len(draws), spans * each, dtype=torch.int64, device=device)
-    launch(_contend, (len(draws), spans), rows, records, tops, keys, size, each, num_warps=8)()
-    return keys.amax(1, keepdim=True) if count == 1 else keys.topk(min(count, size)).values
-
-
-def tokens_of(keys: torch.Tensor) -> torch.Tensor:
-    """-1 for a key that stands for no token."""
-    return torch.where(keys == _NOBODY.value, -1, _LAST_TOKEN.value - (keys & _LAST_TOKEN.value))
-
-
-def read_keys(keys: NDArray[np.int64]) -> list[tuple[int, float]]:
-    """Tokens and their scores."""
-    keys = keys[keys != _NOBODY.value]
-    ordered = (keys >> 32).astype(np.int32)
-    scores = (ordered ^ (ordered >> 31 & 0x7FFFFFFF)).view(np.float32)
-    tokens = _LAST_TOKEN.value - (keys & _LAST_TOKEN.value)
-    return list(zip(tokens.tolist(), scores.tolist(), strict=True))
-
-
-def standings(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """For each token: its key, how many rank above it, and its row's weight beside the top's."""
-    out = torch.zeros(len(rows), 3, dtype=torch.int64, device=logits.device)
-    grid = len(rows), triton.cdiv(logits.shape[1], _SPAN.value)
-    launch(_stand, grid, logits, rows, tokens, logits.amax(1), out, logits.shape[1])()
-    return out
-
-
-def _record(draw: Draw, size: int) -> tuple[int, ...]:
-    temperature, min_p, top_k, top_p = draw.filters
-    reach = min(_HOPELESS, -math.log(min_p) if min_p else math.inf)
-    stream = stream_of(draw.seed, draw.position) if temperature else 0
-    sharpness, kept = 1 / temperature if temperature else 0, min(top_k or size, size)
-    fields = draw.row, stream, sharpness, reach, kept, top_p, _NOBODY.value
-    return struct.unpack("7q", struct.pack("qQddqdq", *fields))
-
-
-def _adjust(row: torch.Tensor, changes: Adjustments) -> None:
-    device = row.device
-    if len(changes.bias_ids):
-        row[upload(changes.bias_ids, device)] += upload(changes.bias_values, device)
-    if len(changes.history):
-        seen, which = np.unique(changes.history, return_inverse=True)
-        counts = np.bincount(which[changes.prompt_length :], minlength=len(seen))
-        charges = counts * changes.frequency_penalty + (counts > 0) * changes.presence_penalty
-        index, factor = upload(seen, device), changes.repetition_penalty
-        own = row[index]
-        own = torch.where(own > 0, own / factor, own * factor)
-        row[index] = own - upload(charges.astype(np.float32), device)
-    if changes.allowed is not None:
-        bits = np.unpackbits(changes.allowed.view(np.uint8), count=len(row), bitorder="little")
-        row.masked_fill_(upload(bits == 0, device), -math.inf)
 
 
 @triton.jit
@@ -105,7 +68,18 @@ def _key(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """Orders by score, and then by the lower id."""
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # zero has two signs
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return (ordered.to(tl.int64) << 32) | (tokens ^ _LAST_TOKEN).to(tl.int64)
+    return (ordered.to(tl.int64) << 32) | (tokens ^ LAST_TOKEN).to(tl.int64)
+
+
+@triton.jit
+def _score(keys: tl.tensor) -> tl.tensor:
+    ordered = (keys >> 32).to(tl.int32)
+    return (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _token(key: tl.tensor) -> tl.tensor:
+    return tl.where(key == NOBODY, -1, LAST_TOKEN - (key & LAST_TOKEN)).to(tl.int32)
 
 
 @triton.jit
@@ -114,38 +88,160 @@ def _real(record: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _weights(logits: tl.tensor, top: tl.tensor, record: tl.tensor) -> tl.tensor:
-    """Zero for the tokens that min-p drops."""
-    gaps = (logits.to(tl.float64) - top) * _real(record, _SHARPNESS)
-    weights = tl.where(gaps >= -_real(record, _REACH), tl.exp(gaps.to(tl.float32)), 0.0)
-    return (weights * WEIGHT_UNIT).to(tl.int64)
+def _floats(record: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.load(record + FIELD).to(tl.pointer_type(tl.float32))
 
 
-@triton.jit(do_not_specialize=["size"])
-def _find_cut(
-    ranked: tl.tensor, tokens: tl.tensor, index: tl.tensor, records: tl.tensor, size: tl.tensor
+@triton.jit
+def _count(table: tl.tensor) -> tl.tensor:
+    """Of the questions that this program's span has a part in."""
+    return tl.where(tl.program_id(1) * SPAN < tl.load(table + 1), tl.load(table), 0).to(tl.int32)
+
+
+@triton.jit
+def _own_span(table: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    tokens = tl.program_id(1) * SPAN + tl.arange(0, SPAN)
+    return tokens, tl.load(row + tokens, tokens < tl.load(table + 1), -float("inf"))
+
+
+@triton.jit
+def _peaks(table: tl.tensor, peaks: tl.tensor, index: tl.tensor, SPANS: tl.constexpr) -> tl.tensor:
+    spans = tl.arange(0, SPANS)
+    return tl.load(peaks + index * SPANS + spans, spans * SPAN < tl.load(table + 1), -float("inf"))
+
+
+@triton.jit
+def _peak(values: tl.tensor) -> tl.tensor:
+    return tl.max(tl.where(values == values, values, float("inf")))
+
+
+@triton.jit
+def _gaps(scores: tl.tensor, top: tl.tensor, record: tl.tensor) -> tl.tensor:
+    return (scores.to(tl.float64) - top.to(tl.float64)) * _real(record, _SHARPNESS)
+
+
+@triton.jit
+def _weights(gaps: tl.tensor) -> tl.tensor:
+    return (tl.exp(gaps.to(tl.float32)) * WEIGHT_UNIT).to(tl.int64)
+
+
+@triton.jit
+def _is_narrowed(record: tl.tensor) -> tl.tensor:
+    return (tl.load(record + _TOP_K) > 0) | (_real(record, _TOP_P) < 1)
+
+
+@triton.jit
+def _masked(
+    scores: tl.tensor, tokens: tl.tensor, real: tl.tensor, words: tl.tensor, record: tl.tensor
+) -> tl.tensor:
+    mask = tl.load(record + _MASK)
+    bits = tl.load(words + mask + tokens // 32, real & (mask > 0), -1)
+    return tl.where((bits >> (tokens % 32)) & 1 == 1, scores, -float("inf"))
+
+
+@triton.jit
+def _adjust(table: tl.tensor, peaks: tl.tensor, SPANS: tl.constexpr) -> None:
+    span, words = tl.program_id(1), table.to(tl.pointer_type(tl.int32))
+    for question in range(tl.program_id(0), _count(table), tl.num_programs(0)):
+        record = table + HEADER + question * RECORD
+        given, adjusted = _floats(record, _LOGITS), _floats(record, _SCORES)
+        tokens, scores = _own_span(table, given)
+        tl.store(peaks + 2 * question * SPANS + span, _peak(scores))
+        if tl.load(record + _SCORES) != tl.load(record + _LOGITS):
+            real = tokens < tl.load(table + 1)
+            tl.store(adjusted + tokens, _masked(scores, tokens, real, words, record), real)
+            tl.debug_barrier()
+            changed = tl.load(record + _CHANGED).to(tl.int32)
+            for first in range(0, changed, SPAN):
+                numbers = first + tl.arange(0, SPAN)
+                change = words + tl.load(record + _CHANGES) + numbers
+                ids = tl.load(change, numbers < changed, -SPAN)
+                own = ids // SPAN == span
+                bias = tl.load(change + changed, own, 0).to(tl.float32, bitcast=True)
+                charge = tl.load(change + 2 * changed, own, 0).to(tl.float32, bitcast=True)
+                was_seen = tl.load(change + 3 * changed, own, 0) != 0
+                factor = tl.where(was_seen, _real(record, _PENALTY).to(tl.float32), 1.0)
+                logits = tl.load(given + ids, own, 0) + bias
+                logits = tl.where(logits > 0, tl.div_rn(logits, factor), logits * factor) - charge
+                tl.store(adjusted + ids, _masked(logits, ids, own, words, record), own)
+            tl.debug_barrier()
+            tokens, scores = _own_span(table, adjusted)
+        tl.store(peaks + (2 * question + 1) * SPANS + span, _peak(scores))
+
+
+@triton.jit
+def _shortlist(
+    table: tl.tensor, peaks: tl.tensor, shortlists: tl.tensor, width: tl.tensor, SPANS: tl.constexpr
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * size
-    record = records + tl.load(index + tl.program_id(0)) * _RECORD
-    top, kept = tl.load(ranked + row).to(tl.float64), tl.load(record + _TOP_K).to(tl.int32)
-    if _real(record, _TOP_P) < 1:
-        weights = tl.zeros((2 * _SPAN,), tl.int64)
-        for first in range(0, kept, 2 * _SPAN):
-            places = first + tl.arange(0, 2 * _SPAN)
-            logits = tl.load(ranked + row + places, places < kept, -float("inf"))
-            weights += _weights(logits, top, record)
-        missing = (tl.sum(weights).to(tl.float64) * _real(record, _TOP_P)).to(tl.int64)
-        short, start = kept * 0, kept * 0  # tokens that leave the nucleus short of its weight
-        while (missing > 0) & (start < kept):
-            places = start + tl.arange(0, 2 * _SPAN)
-            logits = tl.load(ranked + row + places, places < kept, -float("inf"))
-            weights = _weights(logits, top, record)
-            short += tl.sum((tl.cumsum(weights, 0) < missing).to(tl.int32))
-            missing -= tl.sum(weights)
-            start += 2 * _SPAN
-        kept = tl.minimum(short + 1, kept)
-    last = row + kept - 1
-    tl.store(record + _CUT, _key(tl.load(ranked + last), tl.load(tokens + last)))
+    """In any order. The k-th highest of the spans' peaks is a floor for the k best tokens."""
+    for question in range(tl.program_id(0), _count(table), tl.num_programs(0)):
+        record = table + HEADER + question * RECORD
+        if _is_narrowed(record):
+            own, top_k = _peaks(table, peaks, 2 * question + 1, SPANS), tl.load(record + _TOP_K)
+            ranks = tl.sum((own[None, :] >= own[:, None]).to(tl.int32), 1)
+            floor = tl.max(tl.where((ranks >= top_k) & (top_k > 0), own, -float("inf")))
+            tokens, scores = _own_span(table, _floats(record, _SCORES))
+            gaps = _gaps(scores, tl.max(own), record)
+            reached = gaps >= -_real(record, _REACH)
+            tl.atomic_add(record + _TOTAL, tl.sum(tl.where(reached, _weights(gaps), 0)))
+            listed = reached & (scores >= floor) & (gaps >= -_real(record, _DEPTH))
+            first = tl.atomic_add(record + _LISTED, tl.sum(listed.to(tl.int64)))
+            places = first + tl.cumsum(listed.to(tl.int32), 0) - 1
+            tl.store(shortlists + question * width + places, _key(scores, tokens), listed)
+
+
+@triton.jit
+def _divide(
+    listed: tl.tensor, record: tl.tensor, top: tl.tensor, bar: tl.tensor, WEIGHS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weight or the count of the keys that reach the bar, the least of them, and the next."""
+    length = tl.load(record + _LISTED).to(tl.int32)
+    amounts = tl.zeros((SPAN,), tl.int64)
+    above, below = tl.full((SPAN,), _HIGHEST, tl.int64), tl.full((SPAN,), NOBODY, tl.int64)
+    for first in range(0, length, SPAN):
+        places = first + tl.arange(0, SPAN)
+        keys = tl.load(listed + places, places < length, NOBODY)
+        reaches = (keys >= bar) & (places < length)
+        amount = _weights(_gaps(_score(keys), top, record)) if WEIGHS else 1
+        amounts += tl.where(reaches, amount, 0)
+        above = tl.where(reaches, tl.minimum(above, keys), above)
+        below = tl.where(reaches, below, tl.maximum(below, keys))
+    return tl.sum(amounts), tl.min(above), tl.max(below)
+
+
+@triton.jit
+def _highest_bar(
+    listed: tl.tensor,
+    record: tl.tensor,
+    top: tl.tensor,
+    low: tl.tensor,
+    wanted: tl.tensor,
+    WEIGHS: tl.constexpr,
+) -> tl.tensor:
+    """From `low` up, that so much still reaches. Each halving moves an end to a real key."""
+    high = _key(top, tl.zeros((), tl.int32))
+    while low < high:
+        amount, above, below = _divide(listed, record, top, (low >> 1) + (high >> 1) + 1, WEIGHS)
+        low, high = tl.where(amount >= wanted, above, low), tl.where(amount >= wanted, high, below)
+    return low
+
+
+@triton.jit
+def _find_cut(
+    table: tl.tensor, peaks: tl.tensor, shortlists: tl.tensor, width: tl.tensor, SPANS: tl.constexpr
+) -> None:
+    for question in range(tl.program_id(0), _count(table), tl.num_programs(0)):
+        record, listed = table + HEADER + question * RECORD, shortlists + question * width
+        if _is_narrowed(record):
+            top = tl.max(_peaks(table, peaks, 2 * question + 1, SPANS))
+            cut, total = tl.load(record + _CUT), tl.load(record + _TOTAL)
+            if tl.load(record + _TOP_K) > 0:
+                cut = _highest_bar(listed, record, top, cut, tl.load(record + _TOP_K), False)
+                total = _divide(listed, record, top, cut, True)[0]
+            if _real(record, _TOP_P) < 1:
+                wanted = (total.to(tl.float64) * _real(record, _TOP_P)).to(tl.int64)
+                cut = _highest_bar(listed, record, top, cut, tl.maximum(wanted, 1), True)
+            tl.store(record + _CUT, cut)
 
 
 @triton.jit
@@ -158,48 +254,59 @@ def _gumbel(stream: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     return -tl.log(-tl.log(1 - uniform))  # the difference is exact
 
 
-@triton.jit(do_not_specialize=["count"])
-def _contend(
-    rows: tl.tensor,
-    records: tl.tensor,
-    tops: tl.tensor,
-    best: tl.tensor,
-    size: tl.tensor,
-    count: tl.tensor,
-) -> None:
-    draw, span = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    record, top = records + draw * _RECORD, tl.load(tops + draw)
-    tokens = span * _SPAN + tl.arange(0, _SPAN)
-    scores = tl.load(rows + draw * size + tokens, tokens < size, -float("inf"))
-    running = scores > tl.where(tl.abs(top) < float("inf"), -float("inf"), float("inf"))
-    if _real(record, _SHARPNESS) > 0:
-        gaps = (scores.to(tl.float64) - top.to(tl.float64)) * _real(record, _SHARPNESS)
-        running &= (gaps >= -_real(record, _REACH)) & (
-            _key(scores, tokens) >= tl.load(record + _CUT)
-        )
-        scores = (gaps + _gumbel(tl.load(record + _STREAM), tokens)).to(tl.float32)
-    keys = tl.where(running, _key(scores, tokens), _NOBODY)
-    for rank in range(count):
-        winner = tl.max(keys)
-        tl.store(best + (draw * tl.num_programs(1) + span) * count + rank, winner)
-        keys = tl.where(keys == winner, _NOBODY, keys)
+@triton.jit
+def _contend(table: tl.tensor, peaks: tl.tensor, best: tl.tensor, SPANS: tl.constexpr) -> None:
+    for question in range(tl.program_id(0), _count(table), tl.num_programs(0)):
+        record = table + HEADER + question * RECORD
+        top = tl.max(_peaks(table, peaks, 2 * question + 1, SPANS))
+        tokens, scores = _own_span(table, _floats(record, _SCORES))
+        running = scores > tl.where(tl.abs(top) < float("inf"), -float("inf"), float("inf"))
+        if _real(record, _SHARPNESS) > 0:
+            gaps = _gaps(scores, top, record)
+            running &= gaps >= -_real(record, _REACH)
+            running &= _key(scores, tokens) >= tl.load(record + _CUT)
+            scores = (gaps + _gumbel(tl.load(record + _STREAM), tokens)).to(tl.float32)
+        keys, count = tl.where(running, _key(scores, tokens), NOBODY), tl.load(record + _COUNT)
+        own = best + tl.load(record + _KEYS) + tl.program_id(1) * count
+        for rank in range(count.to(tl.int32)):
+            winner = tl.max(keys)
+            tl.store(own + rank, winner)
+            keys = tl.where(keys == winner, NOBODY, keys)
 
 
 @triton.jit
-def _stand(
-    logits: tl.tensor,
-    rows: tl.tensor,
-    asked: tl.tensor,
-    tops: tl.tensor,
-    out: tl.tensor,
-    size: tl.tensor,
+def _rank(
+    table: tl.tensor, best: tl.tensor, answers: tl.tensor, drawn: tl.tensor, SPANS: tl.constexpr
 ) -> None:
-    index = tl.program_id(0)
-    row, token = tl.load(rows + index), tl.maximum(tl.load(asked + index), 0)
-    tokens = tl.program_id(1) * _SPAN + tl.arange(0, _SPAN)
-    others = tl.load(logits + row * size + tokens, tokens < size, -float("inf"))
-    own = _key(tl.load(logits + row * size + token), token)
-    weights = tl.exp(others - tl.load(tops + row)) * WEIGHT_UNIT
-    tl.store(out + 3 * index, own)
-    tl.atomic_add(out + 3 * index + 1, tl.sum((_key(others, tokens) > own).to(tl.int64)))
-    tl.atomic_add(out + 3 * index + 2, tl.sum(weights.to(tl.int64)))
+    """Merges the spans' lists."""
+    spans = tl.arange(0, SPANS)
+    real = spans * SPAN < tl.load(table + 1)
+    for question in range(tl.program_id(0), _count(table), tl.num_programs(0)):
+        record = table + HEADER + question * RECORD
+        count, number = tl.load(record + _COUNT).to(tl.int32), tl.load(record + _NUMBER)
+        answer, heads = answers + tl.load(record + _ANSWER), spans * count
+        for field in tl.static_range(STANDING):
+            tl.store(answer + field, 0)
+        for rank in range(count):
+            keys = tl.load(best + tl.load(record + _KEYS) + heads, real, NOBODY)
+            winner = tl.max(keys)
+            tl.store(answer + STANDING + rank, winner)
+            tl.store(drawn + number, tl.maximum(_token(winner), 0), (rank == 0) & (number >= 0))
+            heads += (keys == winner).to(tl.int32)
+
+
+@triton.jit
+def _stand(table: tl.tensor, peaks: tl.tensor, answers: tl.tensor, SPANS: tl.constexpr) -> None:
+    for question in range(tl.program_id(0), _count(table), tl.num_programs(0)):
+        record = table + HEADER + question * RECORD
+        token = tl.load(record + _ASKED).to(tl.int32)
+        if token != NOT_ASKED:
+            answer, row = answers + tl.load(record + _ANSWER), _floats(record, _LOGITS)
+            if token == WINNER:
+                token = tl.maximum(_token(tl.load(answer + STANDING)), 0)
+            tokens, others = _own_span(table, row)
+            own = _key(tl.load(row + token), token)
+            top = tl.max(_peaks(table, peaks, 2 * question, SPANS))
+            tl.store(answer, own)
+            tl.atomic_add(answer + 1, tl.sum((_key(others, tokens) > own).to(tl.int64)))
+            tl.atomic_add(answer + 2, tl.sum(_weights(others - top)))

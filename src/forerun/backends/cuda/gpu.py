@@ -2,17 +2,23 @@
 
 import contextlib
 import gc
+import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.testing
 
 from forerun.backends.torch import devices
 from forerun.errors import DeviceError
 
 _MIN_CAPABILITY = (8, 0)  # the first with bf16
+_CAPTURING = threading.Lock()  # PyTorch allows a process one capture at a time
 
 
 class Launch(NamedTuple):
@@ -37,10 +43,15 @@ class Gpu:
     processors: int
     shared_bytes: int  # that one program may use
     compute_dtype: torch.dtype  # that quantized weights are multiplied in
+    timer: Callable[[Launch], float] | None = None  # without one, nothing is tuned or self-tested
 
     @property
     def is_real(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.name == "sm_90"
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -60,6 +71,20 @@ class Gpu:
         if self.is_real:
             torch.cuda.current_stream(self.device).synchronize()
 
+    def download(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Copies on the host, which are whole once a later `mark` is reached."""
+        return [
+            torch.empty(it.shape, dtype=it.dtype, pin_memory=self.is_real).copy_(it, True)
+            for it in tensors
+        ]
+
+    def mark(self) -> Callable[[], None]:
+        """Gives a call that waits for the work so far, and for none that follows."""
+        if not self.is_real:
+            return lambda: None
+        event: torch.Event = torch.cuda.current_stream(self.device).record_event()
+        return event.synchronize
+
     def replayable(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """Runs the launches once, which also compiles them, and then captures them as a graph."""
 
@@ -72,9 +97,49 @@ class Gpu:
             return run
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
         capture = torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
-        with _no_collection(), capture:
+        with _CAPTURING, _no_collection(), capture:
             run()
-        return graph.replay
+        return partial(_replay, graph, launches)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, launches: Sequence[Launch]) -> None:
+    """A graph has only addresses. Its launches keep the tensors alive."""
+    graph.replay()
+
+
+class Stopwatch:
+    """Adds up the time that the GPU spends on work which the host does not wait for."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._seconds = gpu, 0.0
+        self._laps: deque[tuple[torch.Event, torch.Event]] = deque()
+
+    @property
+    def seconds(self) -> float:
+        """Of the laps that have ended."""
+        self._collect()
+        return self._seconds
+
+    @contextlib.contextmanager
+    def lap(self) -> Iterator[None]:
+        if self._gpu.is_real:
+            start = self._event()
+            yield
+            self._laps.append((start, self._event()))
+            self._collect()
+        else:
+            begun = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - begun
+
+    def _event(self) -> Any:
+        stream = torch.cuda.current_stream(self._gpu.device)
+        return stream.record_event(torch.cuda.Event(enable_timing=True))
+
+    def _collect(self) -> None:
+        while self._laps and self._laps[0][1].query():
+            start, end = self._laps.popleft()
+            self._seconds += start.elapsed_time(end) / 1e3
 
 
 @contextlib.contextmanager
@@ -116,4 +181,11 @@ def open_gpu(name: str) -> Gpu:
         found.multi_processor_count,
         limits["max_shared_mem"],
         torch.bfloat16,
+        _time_launch,
     )
+
+
+def _time_launch(one: Launch) -> float:
+    """With the GPU's cache emptied, as a pass leaves it for each matrix."""
+    with _CAPTURING:  # since this waits for the whole device
+        return float(triton.testing.do_bench(one, warmup=1, rep=5, return_mode="median")) / 1e3

@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 @cache
 def prepare() -> None:
     """Its products go through a BLAS that rounds a row by its place in the tile, which no tensor
-    core does. Summing in float64 takes that away, and leaves the order of the kernels' own sums."""
+    core does. This one adds 16 products at a time, as they do, and sums those 16 in float64."""
     logging.getLogger("forerun").warning(
         "TRITON_INTERPRET is set, so the CUDA kernels run on the processor, very slowly"
     )
@@ -19,5 +19,9 @@ def prepare() -> None:
 
 
 def _dot(builder: Any, left: Any, right: Any, sums: Any, *precision: Any) -> Any:
-    matmul = left.data.astype(np.float64) @ right.data.astype(np.float64)
-    return interpreter.TensorHandle(matmul.astype(np.float32) + sums.data, sums.dtype.scalar)
+    rows, inputs = left.data.shape
+    lefts = left.data.astype(np.float64).reshape(rows, inputs // 16, 16).swapaxes(0, 1)
+    total = sums.data
+    for part in lefts @ right.data.astype(np.float64).reshape(len(lefts), 16, -1):
+        total = total + part.astype(np.float32)
+    return interpreter.TensorHandle(total, sums.dtype.scalar)

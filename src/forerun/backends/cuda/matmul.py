@@ -1,10 +1,12 @@
 """Matrix products in every weight format, with the bias, the gate and the residual fused in.
 
-One program sums an output over all its inputs in order. Splitting that sum would fill the GPU more
-easily when rows are few, but narrow tiles of outputs fill it too, and keep one order for any batch.
+The weights are a product's left side, so one instruction serves few rows and many. A matrix with
+few outputs cannot fill the GPU, so its inputs are cut into splits that its shape fixes, and their
+sums are added in order. Whether one program takes all the splits or each has its own then changes
+no bit.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,10 +15,13 @@ import triton.language as tl
 from forerun.backends.contract import Glu
 from forerun.backends.cuda.buffers import Value
 from forerun.backends.cuda.gpu import Launch, launch
-from forerun.backends.torch.matrix import GROUP, DeviceMatrix
+from forerun.backends.cuda.weights import TYPES, format_of, load_span, load_weights, planes_of
+from forerun.backends.torch.matrix import DeviceMatrix
 
-_GROUP = tl.constexpr(GROUP)
-_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+MAX_TILE_INPUTS = 256
+_FILLING_OUTPUTS = 16384  # in tiles of 64, two programs for each multiprocessor of a large GPU
+_MAX_SPLITS = 16
+_SHARED_SUMS = 1 << 22
 
 
 class Tiling(NamedTuple):
@@ -25,6 +30,19 @@ class Tiling(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    spread: bool = False  # each split has a program of its own
+
+
+class Meeting(NamedTuple):
+    """Where the programs of a tile's splits leave their sums, for the last of them to add."""
+
+    sums: torch.Tensor
+    arrivals: torch.Tensor  # zeros between launches
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Meeting":
+        arrivals = torch.zeros(_SHARED_SUMS // 256, dtype=torch.int32, device=device)
+        return cls(torch.empty(_SHARED_SUMS, device=device), arrivals)
 
 
 class ExpertTiles(NamedTuple):
@@ -36,6 +54,22 @@ class ExpertTiles(NamedTuple):
     picks_per_input: int
 
 
+def split_size(matrix: DeviceMatrix) -> int:
+    """In inputs. Experts fill the GPU by their number."""
+    wanted = min(triton.cdiv(_FILLING_OUTPUTS, matrix.rows), _MAX_SPLITS)
+    splits = 1 if matrix.count > 1 else triton.next_power_of_2(wanted)
+    return int(triton.cdiv(matrix.inputs, splits * MAX_TILE_INPUTS)) * MAX_TILE_INPUTS
+
+
+def splits_of(matrix: DeviceMatrix) -> int:
+    return int(triton.cdiv(matrix.inputs, split_size(matrix)))
+
+
+def can_spread(matrix: DeviceMatrix, bound: int) -> bool:
+    padded = triton.cdiv(matrix.rows, 128) * 128
+    return 1 < splits_of(matrix) <= _SHARED_SUMS // (bound * padded)
+
+
 def product(
     x: Value,
     matrix: DeviceMatrix,
@@ -43,31 +77,35 @@ def product(
     out: torch.Tensor,
     compute_dtype: torch.dtype,
     tiling: Tiling,
+    meeting: Meeting,
     tiles: ExpertTiles | None = None,
     glu: Glu | None = None,
 ) -> Launch:
     """Quantized weights are multiplied in the type `compute_dtype`."""
     count = tiles.bound if tiles else triton.cdiv(x.rows.bound, tiling.rows)
+    blocks = triton.cdiv(matrix.rows, tiling.outputs)
     return launch(
         _product,
-        (count, triton.cdiv(matrix.rows, tiling.outputs)),  # neighbours share their weights
+        (count, blocks, splits_of(matrix) if tiling.spread else 1),  # neighbours share weights
         x.data,
-        *_planes(matrix),
+        *planes_of(matrix),
         matrix.bias,
         residual,
         out,
         tiles.experts if tiles else x.rows.live,
         tiles.picks if tiles else None,
+        *(meeting if tiling.spread else (None, None)),
         PICKS_PER_INPUT=tiles.picks_per_input if tiles else 0,
+        # A mask takes registers, which large tiles lack. What dead rows hold reaches no live one.
+        READS_ALL=not tiles and tiling.rows > 64 and x.rows.capacity % tiling.rows == 0,
         OUTPUTS=matrix.rows,
-        INPUTS=matrix.inputs,
-        BITS=matrix.bits,
-        MXFP4=matrix.format == "mxfp4",
+        **format_of(matrix),
+        SPLIT=split_size(matrix),
         GATED=matrix.gated,
         GLU=glu.kind if glu else "silu",
         ALPHA=glu.alpha if glu else 0.0,
         LIMIT=glu.limit if glu else 0.0,
-        TYPE=_TYPES[matrix.float_type or compute_dtype],
+        TYPE=TYPES[matrix.float_type or compute_dtype],
         TILE_ROWS=tiling.rows,
         TILE_OUTPUTS=tiling.outputs,
         TILE_INPUTS=tiling.inputs,
@@ -82,65 +120,13 @@ def embedding(ids: torch.Tensor, table: DeviceMatrix, out: Value) -> Launch:
         _embed,
         (triton.cdiv(out.rows.bound, rows), triton.cdiv(table.inputs, inputs)),
         ids,
-        *_planes(table),
+        *planes_of(table),
         out.data,
         out.rows.live,
-        INPUTS=table.inputs,
-        BITS=table.bits,
-        MXFP4=table.format == "mxfp4",
+        **format_of(table),
         TILE_ROWS=rows,
         TILE_INPUTS=inputs,
     )
-
-
-def _planes(matrix: DeviceMatrix) -> list[Any]:
-    return [*matrix.planes, None, None][:3]
-
-
-@triton.jit
-def _span(
-    plane: tl.tensor, rows: tl.tensor, first: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """SIZE columns from `first` on, with zeros past the plane's width."""
-    columns = first + tl.arange(0, SIZE)
-    places = plane + rows[:, None] * WIDTH + columns[None, :]
-    return tl.load(places) if WIDTH % SIZE == 0 else tl.load(places, columns[None, :] < WIDTH, 0)
-
-
-@triton.jit
-def _weights(
-    stored: tl.tensor,
-    scales: tl.tensor,
-    centres: tl.tensor,
-    rows: tl.tensor,
-    step: tl.tensor,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    MXFP4: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> tl.tensor:
-    """What the rows stand for, in the `step`-th stretch of SIZE inputs."""
-    if BITS == 0:
-        weights = _span(stored, rows, step * SIZE, SIZE, INPUTS)
-    else:
-        GROUPS: tl.constexpr = (INPUTS + _GROUP - 1) // _GROUP
-        BYTES: tl.constexpr = SIZE * BITS // 8
-        OWN: tl.constexpr = SIZE // _GROUP
-        level = _span(stored, rows, step * BYTES, BYTES, GROUPS * _GROUP * BITS // 8).to(tl.int32)
-        if BITS == 4:
-            level = tl.join(level & 15, level >> 4)
-        level = tl.reshape(level, (rows.shape[0], OWN, _GROUP))
-        if MXFP4:  # a sign, two bits of exponent and one of mantissa
-            size = tl.where(level & 4 == 0, level & 3, ((level & 1) + 2) << ((level >> 1 & 1) + 1))
-            level = tl.where(level & 8 == 0, 16 + size, 16 - size)
-        ZERO: tl.constexpr = 16 if MXFP4 else 2 ** (BITS - 1)
-        # These bits are the float 2**23 + level, which spares the GPU's slow conversion unit.
-        signed = (level | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + ZERO)
-        grouped = signed * _span(scales, rows, step * OWN, OWN, GROUPS).to(tl.float32)[:, :, None]
-        if centres is not None:
-            grouped += _span(centres, rows, step * OWN, OWN, GROUPS).to(tl.float32)[:, :, None]
-        weights = tl.reshape(grouped, (rows.shape[0], SIZE))
-    return weights
 
 
 @triton.jit
@@ -154,11 +140,17 @@ def _product(
     out: tl.tensor,
     work: tl.tensor,  # the count of rows, or each tile's expert
     picks: tl.tensor,
+    shared_sums: tl.tensor,
+    arrivals: tl.tensor,
     PICKS_PER_INPUT: tl.constexpr,
+    READS_ALL: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     MXFP4: tl.constexpr,
+    RUN: tl.constexpr,
+    SPLIT: tl.constexpr,
     GATED: tl.constexpr,
     GLU: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -170,7 +162,8 @@ def _product(
 ) -> None:
     tile, block = tl.program_id(0), tl.program_id(1)
     rows = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    weight_rows = tl.minimum(block * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), OUTPUTS - 1)
+    weight_rows = block * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    real = None if OUTPUTS % TILE_OUTPUTS == 0 else weight_rows < OUTPUTS
     if picks is not None:
         expert = tl.load(work + tile)
         if expert < 0:
@@ -184,21 +177,40 @@ def _product(
             return
         live, sources = rows < count, rows
 
-    sums = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    x_rows, wide_rows = x + sources.to(tl.int64)[:, None] * INPUTS, weight_rows.to(tl.int64)
-    for step in range((INPUTS + TILE_INPUTS - 1) // TILE_INPUTS):
-        inputs = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
-        wanted = live[:, None]
-        if INPUTS % TILE_INPUTS != 0:
-            wanted = wanted & (inputs[None, :] < INPUTS)
-        given = tl.load(x_rows + inputs[None, :], wanted, 0).to(TYPE)
-        weights = _weights(
-            stored, scales, centres, wide_rows, step, INPUTS, BITS, MXFP4, TILE_INPUTS
-        )
-        sums = tl.dot(given, tl.trans(weights.to(TYPE)), sums, input_precision="ieee")
+    SPLITS: tl.constexpr = (INPUTS + SPLIT - 1) // SPLIT
+    STEPS: tl.constexpr = (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS
+    EACH: tl.constexpr = SPLIT // TILE_INPUTS
+    x_rows, wanted = x + sources.to(tl.int64) * INPUTS, None if READS_ALL else live
+    sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
+    for turn in range(SPLITS if arrivals is None else 1):
+        first = (turn + tl.program_id(2)) * EACH
+        own = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
+        for step in range(first, tl.minimum(first + EACH, STEPS)):
+            given = load_span(x_rows, wanted, step, TILE_INPUTS, INPUTS, 1).to(TYPE)
+            weights = load_weights(
+                stored, scales, centres, weight_rows, real, step,
+                HEIGHT, INPUTS, BITS, MXFP4, RUN, TILE_INPUTS, TYPE, TYPE,
+            )  # fmt: skip
+            own = tl.dot(weights, tl.trans(given), own, input_precision="ieee")
+        sums = sums + own if SPLITS > 1 and arrivals is None else own
 
+    if arrivals is not None:
+        SIZE: tl.constexpr = TILE_ROWS * TILE_OUTPUTS
+        meeting = tile * tl.num_programs(1) + block
+        shares = shared_sums + meeting * (SPLITS * SIZE) + tl.arange(0, TILE_OUTPUTS)[:, None]
+        shares += tl.arange(0, TILE_ROWS)[None, :] * TILE_OUTPUTS
+        tl.store(shares + tl.program_id(2) * SIZE, sums, live[None, :])
+        tl.debug_barrier()  # one thread announces what they all have stored
+        if tl.atomic_add(arrivals + meeting, 1, sem="acq_rel") < SPLITS - 1:
+            return
+        tl.store(arrivals + meeting, 0)
+        sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
+        for split in tl.static_range(SPLITS):
+            sums += tl.load(shares + split * SIZE, live[None, :], 0, cache_modifier=".cg")
+
+    sums = tl.trans(sums)
     if bias is not None:
-        sums += tl.load(bias + weight_rows)[None, :]
+        sums += tl.load(bias + tl.minimum(weight_rows, HEIGHT - 1))[None, :]
     PARTS: tl.constexpr = 2 if GATED else 1
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (TILE_ROWS, TILE_OUTPUTS // 2, 2)))
@@ -228,9 +240,11 @@ def _embed(
     centres: tl.tensor,
     out: tl.tensor,
     live: tl.tensor,
+    HEIGHT: tl.constexpr,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
     MXFP4: tl.constexpr,
+    RUN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
@@ -238,9 +252,12 @@ def _embed(
     if first >= count:
         return
     rows = first + tl.arange(0, TILE_ROWS)
-    tokens = tl.load(ids + rows, rows < count, 0).to(tl.int64)
-    weights = _weights(stored, scales, centres, tokens, step, INPUTS, BITS, MXFP4, TILE_INPUTS)
+    tokens = tl.load(ids + rows, rows < count, 0)
+    weights = load_weights(
+        stored, scales, centres, tokens, None, step,
+        HEIGHT, INPUTS, BITS, MXFP4, RUN, TILE_INPUTS, tl.float16, tl.float32,
+    )  # fmt: skip
     columns = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
     inside = (rows < count)[:, None] & (columns < INPUTS)[None, :]
     places = rows.to(tl.int64)[:, None] * INPUTS + columns[None, :]
-    tl.store(out + places, weights.to(tl.float32), inside)
+    tl.store(out + places, weights, inside)

@@ -14,7 +14,8 @@ from forerun.backends.cuda.gpu import Gpu, Launch
 from forerun.backends.cuda.packing import Packed
 from forerun.backends.cuda.recurrent import CudaRecurrentCache
 from forerun.backends.cuda.rowwise import Rotated
-from forerun.backends.cuda.tilings import Tilings
+from forerun.backends.cuda.tilings import EXPERT_ROWS
+from forerun.backends.cuda.tuning import Tuner, Use
 from forerun.backends.torch.matrix import DeviceMatrix
 from forerun.backends.torch.storage import DeviceCache, DeviceStates
 
@@ -25,7 +26,7 @@ class Workspace(NamedTuple):
     """What all the plans of one pass share."""
 
     gpu: Gpu
-    tilings: Tilings
+    tuner: Tuner
     compute_dtype: torch.dtype  # of a matmul's input. The residual and logits stay in float32
     packed: Packed
     sliding: tuple[Packed, ...]
@@ -34,6 +35,7 @@ class Workspace(NamedTuple):
     given: Tensor  # the caller's rows
     links: Tensor  # the recalled rows, and the remembered
     experts_read: Tensor  # by each layer of experts
+    every_head: dict[int, Tensor]  # as picks, by their number
 
 
 class Planner:
@@ -73,17 +75,11 @@ class Planner:
         return self._norm(self.plain(x), weights, epsilon, torch.float32)
 
     def linear(self, x: Operand, matrix: DeviceMatrix, residual: Operand | None = None) -> Value:
-        x, compute_dtype, widened = (
-            self.plain(x),
-            self._space.compute_dtype,
-            self._space.gpu.compute_dtype,
-        )
+        x, compute_dtype = self.plain(x), self._space.compute_dtype
         added = self.plain(residual).data if residual else None
         is_inner = matrix.gated and added is None
         out = self._new(x.rows, matrix.outputs, compute_dtype if is_inner else torch.float32)
-        adds = None if added is None else added.dtype
-        tiling = self._space.tilings.choose(x, matrix, adds, out)
-        self.launches.append(matmul.product(x, matrix, added, out.data, widened, tiling))
+        self._multiply(x, matrix, added, out.data)
         return out
 
     def rotations(self, frequencies: Tensor, scale: float) -> Value:
@@ -123,11 +119,10 @@ class Planner:
             routing.chosen,
         )
         rows, take, count = x.rows, space.buffers.take, gate_up.count
-        first, second = space.tilings.of_experts(gate_up), space.tilings.of_experts(down)
         picks = experts.Picks(
             *(take(rows.capacity, chosen, it) for it in (torch.int32, torch.float32))
         )
-        tiles = self._tiles(rows, chosen, count, first.rows)
+        tiles = self._tiles(rows, chosen, count)
         inner = Value(take(rows.capacity * chosen, down.inputs, space.compute_dtype), rows)
         results = take(rows.capacity * chosen, down.outputs, torch.float32)
         out, own_tiles = self._new(rows, down.outputs), tiles._replace(picks_per_input=1)
@@ -136,12 +131,10 @@ class Planner:
             experts.group(
                 picks.experts, rows, count, tiles, space.experts_read[self._expert_layers :]
             ),
-            matmul.product(
-                x, gate_up, None, inner.data, space.gpu.compute_dtype, first, tiles, glu
-            ),
-            matmul.product(inner, down, None, results, space.gpu.compute_dtype, second, own_tiles),
-            experts.combine(results, picks, residual, out.data),
         ]
+        self._multiply(x, gate_up, None, inner.data, tiles, glu)
+        self._multiply(inner, down, None, results, own_tiles)
+        self.launches.append(experts.combine(results, picks, residual, out.data))
         self._expert_layers += 1
         return out
 
@@ -179,13 +172,16 @@ class Planner:
         jobs = self._listed_jobs(attention.tile_shape(heads // shape.heads, stored)[0])
         queries = self._new(self._tokens, width, attention.query_dtype(stored))
         widths, sizes = (width, heads, heads), cache.sizes(layer)
-        partial = attention.Partial(*(self._new(self._tokens, lanes * it).data for it in widths))
+        take, spread = space.buffers.take, min(self._tokens.capacity, attention.SPREAD_ROWS.value)
+        partial = attention.Partial(*(take(spread, lanes * it, torch.float32) for it in widths))
         out = self._new(self._tokens, width, space.compute_dtype)
         merged = out if sizes is None else self._new(self._tokens, width)
         self._store(packed, x, queries, cache, layer, stores)
         self.launches += [
-            attention.attend(space.gpu, packed, jobs, queries, stored, sizes, scale, partial),
-            attention.merge(packed, partial, shape.head_dim, sinks, merged),
+            attention.attend(
+                space.gpu, packed, jobs, queries, stored, sizes, scale, partial, sinks, merged
+            ),
+            attention.merge(packed, jobs, partial, shape.head_dim, sinks, merged),
         ]
         if sizes is not None:
             self.launches.append(int8_cache.turn(merged, shape.head_dim, out))
@@ -209,19 +205,18 @@ class Planner:
     def linear_heads(self, x: Operand, matrix: DeviceMatrix) -> Value:
         """As if every row had picked every expert, in order."""
         x, space, heads = self.plain(x), self._space, matrix.count
-        rows, tiling = x.rows, space.tilings.of_experts(matrix)
-        picked = torch.arange(heads, dtype=torch.int32, device=space.gpu.device).repeat(
-            rows.capacity, 1
-        )
+        rows = x.rows
+        if heads not in space.every_head:
+            each = torch.arange(heads, dtype=torch.int32, device=space.gpu.device)
+            space.every_head[heads] = each.repeat(self._tokens.capacity, 1)
+        picked = space.every_head[heads]
         tiles, unused = (
-            self._tiles(rows, heads, heads, tiling.rows),
+            self._tiles(rows, heads, heads),
             space.buffers.take(1, 1, torch.int32),
         )
         out, own_tiles = self._new(rows, heads * matrix.outputs), tiles._replace(picks_per_input=1)
-        self.launches += [
-            experts.group(picked, rows, heads, tiles, unused),
-            matmul.product(x, matrix, None, out.data, space.gpu.compute_dtype, tiling, own_tiles),
-        ]
+        self.launches.append(experts.group(picked, rows, heads, tiles, unused))
+        self._multiply(x, matrix, None, out.data, own_tiles)
         return out
 
     def soft_cap(self, x: Operand, cap: float) -> Value:
@@ -307,14 +302,30 @@ class Planner:
         self.launches.append(rowwise.copy(x.data, out.data, out.rows, index))
         return out
 
-    def _tiles(self, rows: Rows, chosen: int, count: int, tile_rows: int) -> matmul.ExpertTiles:
-        take, room = (
-            self._space.buffers.take,
-            experts.max_tiles(rows.capacity * chosen, count, tile_rows),
+    def _multiply(
+        self,
+        x: Value,
+        matrix: DeviceMatrix,
+        added: Tensor | None,
+        out: Tensor,
+        tiles: matmul.ExpertTiles | None = None,
+        glu: Glu | None = None,
+    ) -> None:
+        tuner, widened = self._space.tuner, self._space.gpu.compute_dtype
+        picks = tiles.picks_per_input if tiles else 0
+        use = Use(x.data.dtype, None if added is None else added.dtype, picks, glu)
+        tiling = tuner.choose(matrix, use, x.rows.bound)
+        self.launches.append(
+            matmul.product(x, matrix, added, out, widened, tiling, tuner.meeting, tiles, glu)
         )
-        bound = experts.max_tiles(rows.bound * chosen, count, tile_rows)
+
+    def _tiles(self, rows: Rows, chosen: int, count: int) -> matmul.ExpertTiles:
+        take = self._space.buffers.take
+        room, bound = (
+            experts.max_tiles(it * chosen, count, EXPERT_ROWS) for it in (rows.capacity, rows.bound)
+        )
         return matmul.ExpertTiles(
-            take(room, 1, torch.int32), take(room, tile_rows, torch.int32), bound, chosen
+            take(room, 1, torch.int32), take(room, EXPERT_ROWS, torch.int32), bound, chosen
         )
 
     def _new(self, rows: Rows, width: int, dtype: torch.dtype = torch.float32) -> Value:
@@ -352,7 +363,11 @@ class Planner:
     def _listed_jobs(self, tile_tokens: int) -> Jobs:
         if tile_tokens not in self._jobs:
             take, most = self._space.buffers.take, self._tokens.capacity * attention.LANES.value
-            jobs = Jobs(take(most, 2, torch.int32), take(1, 1, torch.int32))
+            jobs = Jobs(
+                take(most, 2, torch.int32),
+                take(1, 1, torch.int32),
+                take(self._tokens.capacity, 1, torch.int32),
+            )
             self.launches.append(attention.list_jobs(self._space.packed, tile_tokens, jobs))
             self._jobs[tile_tokens] = jobs
         return self._jobs[tile_tokens]

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from forerun import pages
 from forerun.backends.cuda.gpu import launch
-from forerun.backends.torch.storage import upload
+from forerun.backends.torch.storage import upload_into
 from forerun.batch import MAX_DRAFT_ROWS, SlotTable
 
 PAGE_TOKENS = tl.constexpr(pages.PAGE_TOKENS)
@@ -71,15 +71,21 @@ class CudaBatch(NamedTuple):
         return self.packed.output_rows[: self.outputs]
 
 
-def pack(table: SlotTable, packed: Packed) -> Packed:
+def table_words(slots: int, tokens: int, context: int) -> int:
+    """The most that a table of such limits takes."""
+    each = tokens + 2 * MAX_DRAFT_ROWS + pages.pages_for(context + MAX_DRAFT_ROWS)
+    return int(HEADER.value + slots * (RECORD.value + each))
+
+
+def pack(table: SlotTable, packed: Packed, drawn: torch.Tensor) -> Packed:
     """Into `packed`, or into a larger one if the batch does not fit."""
     words, tokens = _flatten(table), int(table.fed.sum())
     if len(words) > len(packed.table) or tokens > len(packed.ids):
         needed = max(len(words), len(packed.table)), max(tokens, len(packed.ids))
         words_room, tokens_room = map(triton.next_power_of_2, needed)
         packed = Packed.with_room(words_room, tokens_room, packed.table.device)
-    packed.table[: len(words)] = upload(words, packed.table.device)
-    launch(_pack, (triton.cdiv(max(tokens, 1), _BLOCK.value),), *packed, num_warps=1)()
+    upload_into(packed.table, words)
+    launch(_pack, (triton.cdiv(max(tokens, 1), _BLOCK.value),), *packed, drawn, num_warps=1)()
     return packed
 
 
@@ -112,6 +118,7 @@ def _pack(
     records: tl.tensor,
     rows_in_slot: tl.tensor,
     ancestors: tl.tensor,
+    drawn: tl.tensor,
 ) -> None:
     token = tl.program_id(0) * _BLOCK + tl.arange(0, _BLOCK)
     slots, window, first_seen = tl.load(table), tl.load(table + 1), tl.load(table + 2)
@@ -153,7 +160,10 @@ def _pack(
     end, place = cached + tl.where(is_draft, depth, row) + 1, cached + column
     start = tl.maximum(tl.minimum(first_seen, end), tl.where(window > 0, end - window, 0))
     page = tl.load(table + tl.load(record + PAGES, live, 0) + place // PAGE_TOKENS, live, 0)
-    tl.store(ids + token, tl.load(table + tl.load(record + TOKENS, live, 0) + column, live), live)
+    given = tl.load(table + tl.load(record + TOKENS, live, 0) + column, live, 0)
+    tl.store(
+        ids + token, tl.where(given < 0, tl.load(drawn - 1 - given, given < 0, 0), given), live
+    )
     tl.store(positions + token, end - 1, live)
     tl.store(mask_offsets + 2 * token, start, live)
     fed = tl.load(record + FED, live, 0)

@@ -10,18 +10,17 @@ import triton
 
 from forerun.backends.contract import Floats, Links
 from forerun.backends.cuda.buffers import Buffers, Rows, Value
-from forerun.backends.cuda.gpu import Gpu
+from forerun.backends.cuda.gpu import Gpu, Stopwatch
 from forerun.backends.cuda.logits import CudaLogits
 from forerun.backends.cuda.ops import Planner, Workspace
 from forerun.backends.cuda.packing import CudaBatch
-from forerun.backends.cuda.tilings import MIN_ROWS, Tilings
+from forerun.backends.cuda.questions import Asker
+from forerun.backends.cuda.tilings import MIN_ROWS
+from forerun.backends.cuda.tuning import Tuner
 from forerun.backends.tape import Tape
 from forerun.backends.torch.matrix import DeviceMatrix
 from forerun.backends.torch.storage import upload
 from forerun.batch import Batch
-
-# Inert rows are nearly free, so sizes need differ only where products want other tiles.
-BOUNDS = (MIN_ROWS, 64, 128, 512)
 
 
 class Size(NamedTuple):
@@ -35,37 +34,40 @@ class _Plan(NamedTuple):
 
 
 class CudaPass:
-    def __init__(self, gpu: Gpu, tilings: Tilings, tape: Tape) -> None:
-        self._gpu, self._tilings, self._tape = gpu, tilings, tape
+    def __init__(self, gpu: Gpu, tuner: Tuner, asker: Asker, tape: Tape) -> None:
+        self._gpu, self._tuner, self._asker, self._tape = gpu, tuner, asker, tape
+        self._stopwatch = Stopwatch(gpu)
         self._space: Workspace | None = None
         self._capacity = Size(0, 0)
         self._plans: dict[Size, _Plan] = {}
+
+    @property
+    def seconds(self) -> float:
+        return self._stopwatch.seconds
 
     def __call__(
         self, batch: Batch, rows: Floats | None = None, links: Links | None = None
     ) -> CudaLogits:
         assert isinstance(batch, CudaBatch)
-        size, device = Size(_bound(batch.tokens), _bound(batch.outputs)), self._gpu.device
+        size, device = Size(bound_of(batch.tokens), bound_of(batch.outputs)), self._gpu.device
         with self._gpu.current():
             space = self._space_for(size, batch)
             if rows is not None:
                 space.given[: batch.tokens] = upload(rows, device)
             if links is not None:
                 space.links[:, : batch.tokens] = upload(np.stack(links), device)
-            result = self._run(size, space)
+            with self._stopwatch.lap():
+                result = self._run(size, space)
             count = batch.outputs if result.rows.live is batch.packed.output_count else batch.tokens
             if not count:  # nothing will be copied back, and the planner is timing this pass
                 self._gpu.wait()
-            return CudaLogits(self._gpu, result.data[:count].float(), space.experts_read)
+            logits = result.data[:count].float()
+            return CudaLogits(self._gpu, self._asker, logits, space.experts_read)
 
-    def warm_up(self, empty: CudaBatch) -> None:
-        """Compiles and captures now what requests would wait for. The largest goes first, so that
-        the buffers never move."""
+    def warm_up(self, size: Size, largest: Size, empty: CudaBatch) -> None:
+        """Compiles and captures now what requests would wait for, over buffers that never move."""
         with self._gpu.current():
-            for tokens in reversed(BOUNDS):
-                for outputs in (min(tokens, BOUNDS[-2]), MIN_ROWS):
-                    size = Size(tokens, outputs)
-                    self._run(size, self._space_for(size, empty))
+            self._asker.reserve(self._run(size, self._space_for(largest, empty)).width)
 
     def _run(self, size: Size, space: Workspace) -> Value:
         if plan := self._plans.get(size):
@@ -96,7 +98,7 @@ class CudaPass:
         layers = sum(step.name in ("experts", "mixture") for step in steps)
         self._space = Workspace(
             self._gpu,
-            self._tilings,
+            self._tuner,
             self._compute_dtype(),
             batch.packed,
             batch.sliding,
@@ -105,6 +107,7 @@ class CudaPass:
             torch.empty(capacity.tokens, width, device=device),
             torch.zeros(2, capacity.tokens, dtype=torch.int32, device=device),
             torch.zeros(layers, dtype=torch.int32, device=device),
+            {},
         )
         return self._space
 
@@ -115,5 +118,12 @@ class CudaPass:
         return (first.float_type or self._gpu.compute_dtype) if first else torch.float32
 
 
-def _bound(rows: int) -> int:
-    return next((bound for bound in BOUNDS if rows <= bound), triton.next_power_of_2(rows))
+def bound_of(rows: int) -> int:
+    """Inert rows are nearly free, so a few sizes serve."""
+    return max(MIN_ROWS, int(triton.next_power_of_2(rows)))
+
+
+def sizes_up_to(largest: Size) -> list[Size]:
+    """The smallest first, which gives decoding the first of the time for tuning."""
+    bounds = [MIN_ROWS << it for it in range((largest.tokens // MIN_ROWS).bit_length())]
+    return [Size(a, b) for a in bounds for b in bounds if b <= min(a, largest.outputs)]

@@ -9,7 +9,7 @@ import torch
 from forerun.backends.cpu import limits
 from forerun.errors import DeviceError, InsufficientMemoryError
 
-_WORKING_BYTES = 1536 << 20  # activations, logits and the scratch of draws
+_WORKING_BYTES = 1536 << 20  # a usual pass, the scratch of attention and draws, and graphs
 _NEEDS = {
     "cuda": "an NVIDIA GPU with its driver, and a CUDA build of PyTorch",
     "xpu": "an Intel GPU with its driver, and an XPU build of PyTorch",
@@ -40,20 +40,20 @@ def model_of(device: torch.device) -> str:
     return str(name_of(device)) if name_of else device.type
 
 
-def free_memory(device: torch.device) -> int:
-    """Less the room that passes work in."""
+def free_memory(device: torch.device, share: float = 1.0) -> int:
+    """Within a share of all its memory, and less the room that passes work in."""
     module = torch.get_device_module(device)
-    if device.type == "cpu":
-        return limits.free_memory()
     if device.type == "mps":
-        free = module.recommended_max_memory() - module.driver_allocated_memory()
+        free = share * module.recommended_max_memory() - module.driver_allocated_memory()
         free = min(free, limits.free_memory())
     elif hasattr(module, "mem_get_info"):
         module.empty_cache()
-        free = module.mem_get_info(device)[0]
+        free, total = module.mem_get_info(device)
+        if share < 1:
+            free = min(free, share * total - module.memory_reserved(device))
     else:
-        free = limits.free_memory()
-    return max(0, int(free) - _WORKING_BYTES)
+        free = share * limits.free_memory()
+    return max(0, int(free) - _WORKING_BYTES * (device.type != "cpu"))
 
 
 @contextlib.contextmanager

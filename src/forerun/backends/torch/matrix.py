@@ -1,8 +1,8 @@
 """A linear layer's weights in a device's memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -128,7 +128,9 @@ class DeviceMatrix:
         """The floats or the levels, then any scales, then any centres."""
         rows, device = self.count * self.rows, self._place[0]
         with memory_errors(device):
-            return [torch.zeros(rows, size, dtype=it, device=device) for size, it in self._layout]
+            return self._arranged(
+                torch.zeros(rows, size, dtype=it, device=device) for size, it in self._layout
+            )
 
     def fill(self, part: int, first_row: int, rows: NDArray[Any]) -> bool:
         same_bits = torch.tensor(rows.view(f"i{rows.itemsize}"))  # NumPy has no bf16 of its own
@@ -151,8 +153,8 @@ class DeviceMatrix:
             self.bias = torch.zeros(self.count * self.rows, device=self._place[0])
         self.bias[self._span(part, 0, len(bias))] = upload(bias, self._place[0])
 
-    def blank(self, outputs: int) -> "DeviceMatrix":
-        return DeviceMatrix(*self._place, self.format, outputs, self.inputs)
+    def blank(self, outputs: int) -> Self:
+        return type(self)(*self._place, self.format, outputs, self.inputs)
 
     def copy_rows(self, first: int, source: Matrix, rows: Sequence[int], /) -> None:
         assert isinstance(source, DeviceMatrix)
@@ -167,7 +169,7 @@ class DeviceMatrix:
             return levels
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], -1)
-        levels = levels.view(len(levels), -1, GROUP)
+        levels = self._restored(levels.view(len(levels), -1, GROUP))
         if self.format == "mxfp4":
             weights = torch.tensor(MXFP4_LEVELS, dtype=torch.float32, device=levels.device)[
                 levels.int()
@@ -179,8 +181,18 @@ class DeviceMatrix:
             weights.add_(centres[..., None])
         return weights.flatten(1)[:, : self.inputs]
 
+    def _arranged(self, planes: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        return list(planes)
+
+    def _repacked(self, levels: torch.Tensor) -> torch.Tensor:
+        """Each group's levels, in the order that they are stored in."""
+        return levels
+
+    def _restored(self, levels: torch.Tensor) -> torch.Tensor:
+        return levels
+
     def _put_groups(self, part: int, first_row: int, groups: Groups) -> bool:
-        levels = groups.levels.flatten(1)
+        levels = self._repacked(groups.levels).flatten(1)
         if self.bits == 4:
             levels = levels[:, ::2] | levels[:, 1::2] << 4
         factors = [each for each in groups[1:] if each is not None]

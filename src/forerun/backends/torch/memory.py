@@ -14,10 +14,11 @@ from forerun.backends.torch.matrix import DeviceMatrix, FloatTypes
 class DeviceMemory:
     layouts = frozenset({"int4", "q8_0", "q4_1"})
     reorders_inputs, quantizes_caches = False, True
+    _matrix_type = DeviceMatrix
 
     def __init__(self, device: torch.device, float_types: FloatTypes) -> None:
         self.device = device
-        self._float_types = float_types
+        self._float_types, self._share = float_types, 1.0
 
     @property
     def arithmetic(self) -> str:
@@ -25,12 +26,16 @@ class DeviceMemory:
         return f"torch {torch.__version__} on {model} in {self._float_types}"
 
     def free_memory(self) -> int:
-        return devices.free_memory(self.device)
+        return devices.free_memory(self.device, self._share)
+
+    def limit_memory(self, share: float) -> None:
+        self._share = share
 
     def matrix(
         self, format: Format, outputs: int, inputs: int, gated: bool = False, count: int = 1
     ) -> DeviceMatrix:
-        return DeviceMatrix(self.device, self._float_types, format, outputs, inputs, gated, count)
+        shape = outputs, inputs, gated, count
+        return self._matrix_type(self.device, self._float_types, format, *shape)
 
     def states(self, rows: int, width: int) -> storage.DeviceStates:
         with devices.memory_errors(self.device):

@@ -20,6 +20,14 @@ def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return torch.tensor(array).to(device)
 
 
+def upload_into(target: torch.Tensor, array: NDArray[Any]) -> None:
+    """Over its leading rows."""
+    values = torch.tensor(array)
+    target[: len(values)].copy_(
+        values.pin_memory() if target.is_cuda else values, non_blocking=True
+    )
+
+
 def bytes_of(*views: torch.Tensor) -> Bytes:
     """A copy on the host, of one after another."""
     return torch.cat([view.flatten() for view in views]).cpu().numpy().view(np.uint8)

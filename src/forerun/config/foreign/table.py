@@ -160,7 +160,7 @@ TABLE["vLLM and FastDeploy"] = [
         _KERNELS,
     ),
     (
-        """--gpu-memory-utilization= --device-memory-utilization= --kv-cache-memory-bytes=
+        """--device-memory-utilization= --kv-cache-memory-bytes=
         --kv-cache-memory= --num-gpu-blocks-override= --block-size= --swap-space=
         --enable-extensible-kv-cache --prefix-caching-hash-algo= --prefix-match-unit=
         --prefix-cache-retention-interval= --kv-cache-dtype-skip-layers=...
