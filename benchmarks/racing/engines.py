@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from peer import Peer
 from servers import peer_server
 
@@ -42,14 +40,9 @@ class Engine:
     run: Callable[[Sequence[Ids], int, bool], Run]
 
     def peak_bytes(self) -> int:
-        """Resident memory of its largest process, mapped files included."""
-        statuses = (Path(f"/proc/{it.pid}/status").read_text() for it in _family(self.pid))
-        return 1024 * max(map(int, re.findall(r"VmHWM:\s+(\d+)", "".join(statuses))))
-
-
-def _family(pid: int) -> list[psutil.Process]:
-    parent = psutil.Process(pid)
-    return [*parent.children(recursive=True), parent]
+        """Resident memory, mapped files included."""
+        [kibibytes] = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{self.pid}/status").read_text())
+        return int(kibibytes) * 1024
 
 
 @contextlib.contextmanager
@@ -81,8 +74,7 @@ def worker(
         try:
             yield Engine(process.pid, run)
         finally:
-            for each in _family(process.pid):
-                each.kill()
+            process.kill()
 
 
 @contextlib.contextmanager

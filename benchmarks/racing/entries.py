@@ -76,12 +76,15 @@ class Field:
         libraries = (home / "lib" / it for it in ("libtcmalloc_minimal.so.4", "libiomp5.so"))
         environment = {
             "LD_PRELOAD": ":".join(map(str, libraries)),
-            "VLLM_CPU_OMP_THREADS_BIND": f"0-{self.threads - 1}",
+            "OMP_NUM_THREADS": str(self.threads),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # its other processes would take these cores
+            "VLLM_HOST_IP": "127.0.0.1",
         }
 
         def entry(setting: str, events: tuple[str, ...], context: int, **drafts: Any) -> Entry:
             options = {"model": self.peer / f"{self.size}-vllm-{self.quantization}"}
             options |= {"context": context, "speculative_config": drafts or None}
+            options |= {"enforce_eager": True}  # compiling takes minutes for each entry
             start = partial(worker, home / "bin/python", "vllm", environment, **options)
             return Entry("vLLM", setting, events, start, setting != "plain")
 

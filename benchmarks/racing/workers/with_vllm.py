@@ -10,14 +10,14 @@ from protocol import Generate, Ids, Stopwatch, serve
 _TOKEN_BYTES = 230_000  # of the cache: the 1.7B model's and the draft model's
 
 
-def load(model: str, context: int, speculative_config: dict[str, Any] | None) -> Generate:
+def load(model: str, context: int, **options: Any) -> Generate:
     engine = LLM(
         model,
         max_model_len=context,
         kv_cache_memory_bytes=(context + 256) * _TOKEN_BYTES,
         max_num_seqs=16,
         enable_prefix_caching=False,
-        speculative_config=speculative_config,
+        **options,
     ).llm_engine
     numbers = map(str, itertools.count())
 
@@ -36,5 +36,4 @@ def load(model: str, context: int, speculative_config: dict[str, Any] | None) ->
     return generate
 
 
-if __name__ == "__main__":  # its own processes import this file
-    serve(load)
+serve(load)

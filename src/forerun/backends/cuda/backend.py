@@ -20,7 +20,7 @@ from forerun.backends.torch.storage import upload_into
 from forerun.batch import MAX_DRAFT_ROWS, SlotTable
 
 _FIRST_WORDS, _FIRST_TOKENS = 1 << 16, 512  # until limits are given, tables grow from this size
-_LIVE_COPIES = 3  # of a row of any one width, in a pass
+_LIVE_COPIES = 4  # of a row of any one width, in a pass
 _USUAL_BYTES = 768 << 20  # for passes, of the working room that any device keeps
 _MAX_CHOSEN = 10  # experts for a row, in any published model
 
