@@ -19,8 +19,8 @@ UNDRAFTED = ("prefill", "decode", "crowd", "long")
 PLAIN = (*UNDRAFTED, *SPECULATIVE)
 # The closest rival comes first, so that it shares Forerun's heat where memory is short.
 PEERS = ("openvino", "ik", "vllm", "llama", "transformers")
-# The fastest that ik_llama.cpp has at each size.
-_IK_FORMATS = {"int8": "Q8_K_R8", "int4": "IQ4_XS"}
+# Faster in ik_llama.cpp than Q8_0 and Q4_K_M.
+_IK_FORMATS = {"int8": "Q8_K_R8", "int4": "Q4_0"}
 _LOOKED_UP = {"general": 3, "edit": 15}  # tokens in a draft
 _ONE_SLOT = ("-np", 1, "-c", 1536)
 
