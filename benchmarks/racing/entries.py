@@ -152,7 +152,8 @@ def gguf_entries(folder: Path, file: str, threads: int, peers: Sequence[str]) ->
     start = partial(worker, sys.executable, "forerun", **options)
     entries = [Entry("Forerun", "plain", ("start", *UNDRAFTED), start)]
     if "ik" in peers:
-        entries += _plain_server("ik_llama.cpp", replace(peer, folder=folder / "ik"))
+        own = _plain_server("ik_llama.cpp", replace(peer, folder=folder / "ik"))
+        entries += [it for it in own if "crowd" not in it.events]  # a hybrid's crowd crashes it
     if "llama" in peers:
         entries += _plain_server("llama.cpp", peer)
     return entries

@@ -45,8 +45,9 @@ def lines(figures: Sequence[Figure], bytes_read: int, products: int) -> Iterator
     engines = list(best["start"])
     yield from _head("Tokens/s", *engines, "Lead over the best peer")
     for row in best:
-        ratio = f"{lead(best[row], row):.2f}" if len(engines) > 1 else ""
-        yield _line(ROWS[row], *(number(best[row][engine]) for engine in engines), ratio)
+        ratio = f"{lead(best[row], row):.2f}" if len(best[row]) > 1 else ""
+        cells = (number(best[row][it]) if it in best[row] else "" for it in engines)
+        yield _line(ROWS[row], *cells, ratio)
 
     limit = {figure["row"]: figure["value"] for figure in figures if "engine" not in figure}
     bandwidth, peak = limit["decode limit"], limit["prefill limit"]
