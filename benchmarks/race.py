@@ -19,7 +19,7 @@ from racing.events import Figure
 
 
 class Results:
-    """Finished parts are saved and not run again, since a whole race takes most of an hour."""
+    """Finished parts are saved and not run again, since a whole race takes hours."""
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
