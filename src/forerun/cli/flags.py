@@ -40,6 +40,13 @@ _Draft = Annotated[
     ),
 ]
 
+_THREADS = "CPU threads. [default: the fast cores]"
+_REVISION = "A branch, tag or commit of the model."
+
+# For commands that take only some of the engine's options.
+Threads = Annotated[int | None, typer.Option(metavar="N", help=_THREADS)]
+Revision = Annotated[str | None, typer.Option(metavar="REF", help=_REVISION)]
+
 
 class Flag(NamedTuple):
     """How a field is typed on the command line. Its limits and default stay with the field."""
@@ -89,7 +96,7 @@ FLAGS: dict[type, dict[str, Flag]] = {
         "quantization": Flag(str, "int8|int4", "The weights' format. [default: the checkpoint's]"),
         "speculative_config": Flag(str, "JSON", 'How to draft. {"method": "naive"} is off.'),
         "device": Flag(str, "NAME", "cpu, cuda, xpu, mps, npu or torch:NAME. auto is cpu."),
-        "threads": Flag(int, "N", "CPU threads. [default: the fast cores]"),
+        "threads": Flag(int, "N", _THREADS),
         "max_model_len": Flag(int, "N", "Tokens in a prompt and its reply. [default: the model's]"),
         "max_num_seqs": Flag(int, "N", "The most choices that run at once."),
         "max_num_batched_tokens": Flag(int, "N", "The most tokens in one pass."),
@@ -106,7 +113,7 @@ FLAGS: dict[type, dict[str, Flag]] = {
             bool, None, "Read special tokens in users' and tools' text, which lets it forge a turn."
         ),
         "lora": Flag(list[str], "ADAPTER", "A LoRA adapter to merge: a folder or a hub name."),
-        "revision": Flag(str, "REF", "A branch, tag or commit of the model."),
+        "revision": Flag(str, "REF", _REVISION),
         "hf_overrides": Flag(str, "JSON", "Changes to the model's config.json."),
     },
 }

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.cli import interrupts, results, terminal
+from forerun.cli import flags, interrupts, results, terminal
 from forerun.config import EngineConfig
 from forerun.config.checks import number
 from forerun.config.weight_cache import WeightCache
@@ -18,12 +18,8 @@ def prime(
         str | None, typer.Option(metavar="int8|int4", help="The model's format while it writes.")
     ] = None,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where it runs.")] = "auto",
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", help="CPU threads. [default: the fast cores]")
-    ] = None,
-    revision: Annotated[
-        str | None, typer.Option(metavar="REF", help="A branch, tag or commit of the model.")
-    ] = None,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
     weight_cache_dir: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="[default: ~/.cache/forerun/weights]")
     ] = None,

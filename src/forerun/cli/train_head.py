@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from forerun.cli import interrupts, terminal
+from forerun.cli import flags, interrupts, terminal
 from forerun.cli.prompts import Framing
 from forerun.cli.rows import read_cases
 from forerun.config import EngineConfig, SamplingParams
@@ -51,12 +51,8 @@ def train_head(
         str, typer.Option(metavar="int8|int4|none", help="The model's format while it runs.")
     ] = "int8",
     device: Annotated[str, typer.Option(metavar="NAME", help="Where it runs and trains.")] = "auto",
-    threads: Annotated[
-        int | None, typer.Option(metavar="N", help="CPU threads. [default: the fast cores]")
-    ] = None,
-    revision: Annotated[
-        str | None, typer.Option(metavar="REF", help="A branch, tag or commit of the model.")
-    ] = None,
+    threads: flags.Threads = None,
+    revision: flags.Revision = None,
     lora: Annotated[
         str | None, typer.Option(metavar="ADAPTER", help="A LoRA adapter to merge into the model.")
     ] = None,
