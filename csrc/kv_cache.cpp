@@ -154,6 +154,10 @@ void KvCache::store(int layer, const Batch& batch, const float* input, int skipp
     const HeadView place = view(layer, head);
     for (int token = first; token < std::min(batch.tokens, first + kPageTokens); ++token) {
       const float* key = input + token * stride + (skipped_heads + head) * head_dim_;
+      for (int d = 0; d < head_dim_; d += 16)  // rows lie too far apart to be foreseen
+        for (int value : {0, (stored_heads() - heads_) * head_dim_})
+          __builtin_prefetch(
+              reinterpret_cast<const void*>(uintptr_t(key + value + d) + 4 * stride * sizeof *key));
       kernels().store(place, batch.cache_entries[token], key,
                       key + (stored_heads() - heads_) * head_dim_);
     }

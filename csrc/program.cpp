@@ -120,14 +120,17 @@ int Program::rope(int x, int rotations, int heads, int head_dim, bool interleave
   require(pairs > 0 && head_dim >= 2 * pairs && heads > 0 && heads <= width / head_dim,
           "RoPE's heads do not fit its input");
   const auto rotate = interleaved ? cpu_->kernels.rotate_neighbours : cpu_->kernels.rotate_halves;
-  return record("other", width, false, [=, this](const Batch&, int rows, float* result) {
-    cpu_->for_rows(rows, width, [&](int row) {
-      float* line = result + size_t(row) * width;
-      std::copy_n(data(x) + size_t(row) * width, width, line);
-      for (int head = 0; head < heads; ++head)
-        rotate(line + head * head_dim, data(rotations) + size_t(row) * turns.width, pairs);
-    });
-  });
+  const int rotated =
+      record("other", width, false, [=, this](const Batch&, int rows, float* result) {
+        cpu_->for_rows(rows, width, [&](int row) {
+          float* line = result + size_t(row) * width;
+          if (result != data(x)) std::copy_n(data(x) + size_t(row) * width, width, line);
+          for (int head = 0; head < heads; ++head)
+            rotate(line + head * head_dim, data(rotations) + size_t(row) * turns.width, pairs);
+        });
+      });
+  if (x != rotations) values_[rotated].source = x;
+  return rotated;
 }
 
 int Program::join_heads(int left, int right, int heads) {
@@ -385,15 +388,23 @@ int Program::output_rows(int x) {
 void Program::finish(int result) {
   use(result);
   result_ = result;
-  std::vector<size_t> busy_until;
+  std::map<size_t, const Value*> placed[2];
   for (size_t step = 0; step < operations_.size(); ++step) {
-    if (operations_[step].result == result) continue;  // written straight to the caller's array
     Value& value = values_[operations_[step].result];
-    const auto free = std::find_if(busy_until.begin(), busy_until.end(),
-                                   [&](size_t until) { return until < step; });
-    value.buffer = static_cast<int>(free - busy_until.begin());
-    if (free == busy_until.end()) busy_until.emplace_back(), buffers_.emplace_back();
-    busy_until[value.buffer] = value.last_use;
+    // The result is written straight to the caller's array.
+    if (&value == &values_[result] || !value.width) continue;
+    auto& live = placed[value.only_outputs];
+    std::erase_if(live, [&](const auto& it) { return it.second->last_use < step; });
+    if (value.source >= 0 && values_[value.source].last_use == step) {
+      value.column = values_[value.source].column;
+    } else {
+      for (const auto& [column, other] : live) {
+        if (value.column + value.width <= column) break;
+        value.column = column + ceil_div(other->width, kGroup) * kGroup;
+      }
+    }
+    live[value.column] = &value;
+    widths_[value.only_outputs] = std::max(widths_[value.only_outputs], value.column + value.width);
   }
 }
 
@@ -433,11 +444,11 @@ double Program::run(const Batch& batch, const PassInputs& inputs, float* result,
   const auto rows_of = [&](const Value& value) {
     return value.only_outputs ? static_cast<int>(batch.output_rows.size()) : batch.tokens;
   };
-  for (const Value& value : values_)
-    if (value.buffer >= 0)
-      buffers_[value.buffer].reserve(sizeof(float) * rows_of(value) * value.width);
+  memory_[false].reserve(sizeof(float) * batch.tokens * widths_[false]);
+  memory_[true].reserve(sizeof(float) * batch.output_rows.size() * widths_[true]);
   for (Value& value : values_)
-    value.data = value.buffer >= 0 ? buffers_[value.buffer].data<float>() : result;
+    value.data = memory_[value.only_outputs].data<float>() + value.column * rows_of(value);
+  values_[result_].data = result;
   inputs_ = inputs;
   experts_read_ = 0;
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -60,7 +59,7 @@ class Program {
   int gated_delta(int qkv, int gates, std::shared_ptr<RecurrentCache> cache, int layer,
                   std::vector<float> rates, std::vector<float> biases);
   int output_rows(int x);
-  // Ends the recording, and gives each value a buffer that no live value has.
+  // Ends the recording, and gives each value a place that no live value has.
   void finish(int result);
 
   std::pair<size_t, size_t> result_shape(const Batch& batch) const;
@@ -77,7 +76,8 @@ class Program {
     int width;
     bool only_outputs;  // has a row for each row of logits, rather than for each token
     size_t last_use;
-    int buffer = -1;
+    int source = -1;    // a value that it may overwrite, if it is the last to read that
+    size_t column = 0;  // the width of what lies before it in its memory
     float* data = nullptr;
   };
   struct Operation {
@@ -97,7 +97,8 @@ class Program {
   std::shared_ptr<Cpu> cpu_;
   std::vector<Value> values_;
   std::vector<Operation> operations_;
-  std::deque<Region> buffers_;
+  Region memory_[2];  // by `only_outputs`, as are the widths of all that they hold
+  size_t widths_[2] = {};
   int result_ = -1;
   size_t input_width_ = 0;
   PassInputs inputs_;

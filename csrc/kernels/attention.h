@@ -129,6 +129,12 @@ class Attention {
 
   void read_queries() {
     start_ = task_.stored;
+    // Rows lie too far apart for the processor to foresee.
+    for (int i = 0; i < task_.queries; ++i)
+      for (int d = 0; d < head_.head_dim; d += 64 / sizeof(float)) {
+        __builtin_prefetch(task_.input + offset_of(i, task_.input_stride) + d, 0, 2);
+        __builtin_prefetch(task_.output + offset_of(i, task_.output_stride) + d, 0, 2);
+      }
     for (int i = 0; i < task_.queries; ++i) {
       const int row = (task_.first_query + i) / task_.group;
       Query& query = queries_[i];

@@ -6,14 +6,14 @@ constexpr float kInfinity = __builtin_inff();
 // Within 2 ulp. Gives exactly 0 below -80, so that no subnormal slows the sums that follow.
 FORERUN_INLINE Floats exponential(Floats x) {
   const Floats bounded = smaller(splat(87.0f), larger(splat(-81.0f), x));
-  const Floats twos = rounded(bounded * 1.44269504f);
+  const Floats shifted = bounded * 1.44269504f + kRounder, twos = shifted - kRounder;
   Floats rest = multiply_add(twos, splat(-0.693145752f), bounded);  // ln 2 in two parts
   rest = multiply_add(twos, splat(-1.42860677e-6f), rest);
   Floats series = splat(1.0f / 5040);
   constexpr float kTaylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
   FORERUN_UNROLL
   for (float term : kTaylor) series = multiply_add(series, rest, splat(term));
-  const Floats result = series * Floats((to_integers(twos) + 127u) << 23);
+  const Floats result = series * Floats((Words(shifted) + 127u) << 23);
   return x < -80.0f ? Floats{} : result;
 }
 

@@ -81,35 +81,58 @@ __attribute__((noinline)) void multiply_tile(const Block* blocks, size_t apart, 
     results[i / Strips][i % Strips] = held[i / Strips][i % Strips];
 }
 
-FORERUN_INLINE void finish_row(const MatrixView& matrix, const MatrixTask& task, int panel, int row,
-                               const Floats* sums, float scale) {
-  Floats strips[] = {sums[0] * scale, sums[1] * scale};
-  if (matrix.bias)
-    for (int strip = 0; strip < 2; ++strip)
-      strips[strip] += load<Floats>(matrix.bias + (2 * panel + strip) * kLanes);
-  if (matrix.gated) strips[0] = combine(task.glu, strips[0], strips[1]);
-  const int count = matrix.gated ? 1 : 2;
-  for (int strip = 0; strip < count; ++strip) {
-    const int column = (count * panel + strip) * kLanes, left = matrix.outputs - column;
-    if (left <= 0) break;
-    const size_t place = size_t(row) * matrix.outputs + column;
-    if (task.residual) strips[strip] += load_some(task.residual + place, left);
-    store_some(task.output + place, strips[strip], left);
-  }
-}
+// Where the results of some neighbouring panels go.
+struct Results {
+  Results(const MatrixView& matrix, const MatrixTask& task, int panel, int panels)
+      : stride(matrix.outputs),
+        first(panel * (matrix.gated ? 1 : 2) * kLanes),
+        columns(smaller(panels * (matrix.gated ? 1 : 2) * kLanes, matrix.outputs - first)),
+        output(task.output + first),
+        residual(task.residual ? task.residual + first : nullptr),
+        bias(matrix.bias ? matrix.bias + 2 * panel * kLanes : nullptr),
+        glu(matrix.gated ? &task.glu : nullptr) {}
 
-// Rows lie too far apart for the processor to foresee these, and `finish_row` would wait for each.
-FORERUN_INLINE void fetch_results(const MatrixView& matrix, const MatrixTask& task, int panel,
-                                  int first_row, int end_row) {
-  const int columns = (matrix.gated ? 1 : 2) * kLanes;
-  const int end = smaller((panel + 1) * columns, matrix.outputs);
-  for (int row = first_row; row < end_row; ++row)
-    for (int column = panel * columns; column < end; column += 64 / sizeof(float)) {
-      const size_t place = size_t(row) * matrix.outputs + column;
-      __builtin_prefetch(task.output + place, 0, 2);
-      if (task.residual) __builtin_prefetch(task.residual + place, 0, 2);
+  // Rows lie too far apart for the processor to foresee these, and `finish` would wait for each.
+  FORERUN_INLINE void fetch(int first_row, int end_row) const {
+    for (int row = first_row; row < end_row; ++row)
+      for (int column = 0; column < columns; column += 64 / sizeof(float)) {
+        __builtin_prefetch(output + row * stride + column, 0, 2);
+        if (residual) __builtin_prefetch(residual + row * stride + column, 0, 2);
+      }
+  }
+
+  // In short loops, so that the long chains of several rows' gates overlap.
+  template <int Strips>
+  __attribute__((noinline)) void finish(Floats (*sums)[Strips], const float* scales, int first_row,
+                                        int end_row) const {
+    const Results own = *this;  // which no store can then alias
+    for (int row = first_row; row < end_row; ++row) {
+      FORERUN_UNROLL
+      for (int strip = 0; strip < Strips; ++strip) {
+        sums[row][strip] *= scales[row];
+        if (own.bias) sums[row][strip] += load<Floats>(own.bias + strip * kLanes);
+      }
     }
-}
+    for (int row = first_row; own.glu && row < end_row; ++row) {
+      FORERUN_UNROLL
+      for (int strip = 0; strip < Strips / 2; ++strip)
+        sums[row][strip] = combine(*own.glu, sums[row][2 * strip], sums[row][2 * strip + 1]);
+    }
+    for (int row = first_row; row < end_row; ++row)
+      for (int column = 0; column < own.columns; column += kLanes) {
+        const size_t place = row * own.stride + column;
+        Floats result = sums[row][column / kLanes];
+        if (own.residual) result += load_some(own.residual + place, own.columns - column);
+        store_some(own.output + place, result, own.columns - column);
+      }
+  }
+
+  size_t stride;
+  int first, columns;
+  float* output;
+  const float *residual, *bias;
+  const Glu* glu;
+};
 
 template <class Block>
 concept Unpacks = Block::Grid::kBits < 8;
@@ -124,14 +147,18 @@ void multiply_panels(const MatrixView& matrix, const PreparedRows& rows, const M
   const int tiles = (task.rows + kTile - 1) / kTile;
   const bool unpacks = Unpacks<Block> && tiles > 1;
   // All tiles pass over one stretch of a panel while it is in the first-level cache.
+  // Zen 5 keeps up from the second, and gains more from fewer visits to a prompt's sums.
+  const int bytes = is_zen5() && tiles > 4 ? 32768 : 8192;
   const int stretches = unpacks ? (matrix.groups + kUnpacked - 1) / kUnpacked
-                                : larger(1, (matrix.groups * kGroupBytes + 4096) / 8192);
+                                : larger(1, (matrix.groups * kGroupBytes + bytes / 2) / bytes);
   const int stretch = (matrix.groups + stretches * kGroups - 1) / (stretches * kGroups) * kGroups;
-  const int ahead_bytes = task.rows == 1 && one_row_needs_no_help() ? 0 : kGroupBytes / kParts;
+  // One row in wide vectors runs far enough ahead for Zen 4's own prefetcher, which keeps more
+  // reads in flight than prefetch instructions can, and which they disturb.
+  const int ahead_bytes = task.rows == 1 && is_zen4() ? 0 : kGroupBytes / kParts;
   const size_t apart = matrix.panel_bytes;
   Floats sums[kMaxBlockRows][kStrips];
   for (int panel = first; panel < end; panel += Panels) {
-    for (int i = 0; i < task.rows * kStrips; ++i) sums[i / kStrips][i % kStrips] = Floats{};
+    const Results results(matrix, task, panel, Panels);
     for (int group = 0; group < matrix.groups; group += stretch) {
       const Block* blocks = panel_of<Block>(matrix, panel) + group / kGroups;
       const int count = smaller(stretch, matrix.groups - group);
@@ -148,12 +175,11 @@ void multiply_panels(const MatrixView& matrix, const PreparedRows& rows, const M
       const auto take_tile = [&](int tile, const auto& multiply_it) {
         const bool is_last = group + count == matrix.groups;
         const int first_row = tile * kTile, end_row = smaller(task.rows, first_row + kTile);
-        for (int own = 0; is_last && own < Panels; ++own)
-          fetch_results(matrix, task, panel + own, first_row, end_row);
+        for (int row = first_row; !group && row < end_row; ++row)
+          for (Floats& sum : sums[row]) sum = Floats{};
+        if (is_last) results.fetch(tile ? end_row : 0, smaller(task.rows, end_row + kTile));
         multiply_it();
-        for (int row = first_row; is_last && row < end_row; ++row)
-          for (int own = 0; own < Panels; ++own)
-            finish_row(matrix, task, panel + own, row, sums[row] + 2 * own, rows.scales[row]);
+        if (is_last) results.finish(sums, rows.scales, first_row, end_row);
       };
       const auto multiply_tiles = [&](const auto* weights, size_t distance, int first_tile) {
         for (int tile = first_tile; tile < tiles; ++tile)

@@ -22,24 +22,16 @@ constexpr int kFetchStride = 128;
 constexpr int kFetchStride = 64;
 #endif
 
-// One row in wide vectors runs far enough ahead for Zen 4's own prefetcher, which keeps more reads
-// in flight than prefetch instructions can, and which they disturb. Zen 5 is faster with them.
-FORERUN_INLINE bool one_row_needs_no_help() {
 #if defined(FORERUN_AVX512) && !defined(FORERUN_EMULATED)
-  return __builtin_cpu_is("amdfam19h");
-#else
-  return false;
-#endif
-}
-
-// Ice Lake reads a sixth faster if prefetches go to its first-level cache, from several pages at
-// once.
-#if defined(FORERUN_AVX512) && !defined(FORERUN_EMULATED)
+FORERUN_INLINE bool is_ice_lake() { return __builtin_cpu_is("icelake-server"); }
+FORERUN_INLINE bool is_zen4() { return __builtin_cpu_is("amdfam19h"); }
+FORERUN_INLINE bool is_zen5() { return __builtin_cpu_is("amd") && !is_zen4(); }  // or later
 constexpr bool kMayFetchNear = true;
-FORERUN_INLINE bool fetches_near() { return __builtin_cpu_is("icelake-server"); }
 #else
+FORERUN_INLINE bool is_ice_lake() { return false; }
+FORERUN_INLINE bool is_zen4() { return false; }
+FORERUN_INLINE bool is_zen5() { return false; }
 constexpr bool kMayFetchNear = false;
-FORERUN_INLINE bool fetches_near() { return false; }
 #endif
 
 // One tile's share of fetching the next stretch of memory. The tiles that reuse the present stretch
@@ -48,14 +40,17 @@ FORERUN_INLINE bool fetches_near() { return false; }
 struct ReadAhead {
   uintptr_t address;
   int bytes_per_step;
-  int apart = 0;  // from one stream to the next
-  int half = 0;   // if there is one, the stretch is fetched from there too
+  int apart = 0;         // from one stream to the next
+  int half = 0;          // if there is one, the stretch is fetched from there too
+  bool is_near = false;  // into the first-level cache
 
   static FORERUN_INLINE ReadAhead first_share(uintptr_t next, int steps, int step_bytes, int tiles,
                                               int apart) {
-    const bool halves = fetches_near() && step_bytes >= 256 * tiles;
+    // Ice Lake reads a sixth faster if prefetches go to its first-level cache, from several pages
+    // at once. Zen 5 gains a twentieth from the first of these alone.
+    const bool halves = is_ice_lake() && step_bytes >= 256 * tiles;
     const int bytes = ((step_bytes >> halves) + tiles - 1) / tiles;
-    return {next, bytes, apart, halves * steps * step_bytes / 2};
+    return {next, bytes, apart, halves * steps * step_bytes / 2, is_zen5()};
   }
 
   template <int Streams = 1>
@@ -71,6 +66,8 @@ struct ReadAhead {
     };
     if (kMayFetchNear && half)
       fetch(0, Constant<3>{}), fetch(half, Constant<3>{});
+    else if (kMayFetchNear && is_near)
+      fetch(0, Constant<3>{});
     else
       fetch(0, Constant<2>{});  // into the second level, which can have more reads in flight
     address += bytes_per_step;

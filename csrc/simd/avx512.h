@@ -26,10 +26,14 @@ FORERUN_INLINE Floats widen(Bytes value) {
 #endif
 }
 FORERUN_INLINE Halves narrow(Floats value) {
+#ifdef FORERUN_EMULATED
   const float* lanes = reinterpret_cast<const float*>(&value);
   const __m128i halves[] = {_mm256_cvtps_ph(load<__m256>(lanes), _MM_FROUND_TO_NEAREST_INT),
                             _mm256_cvtps_ph(load<__m256>(lanes + 8), _MM_FROUND_TO_NEAREST_INT)};
   return load<Halves>(halves);
+#else
+  return Halves(_mm512_cvtps_ph(__m512(value), _MM_FROUND_TO_NEAREST_INT));
+#endif
 }
 
 #ifdef FORERUN_AVX512BW

@@ -63,6 +63,15 @@ FORERUN_INLINE T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+// These mean just the same, NaNs included, but GCC would compare and then blend.
+#if (defined(FORERUN_AVX512) || defined(FORERUN_AVX512BW)) && !defined(FORERUN_EMULATED)
+FORERUN_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+FORERUN_INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+#elif defined(FORERUN_AVX2) && !defined(FORERUN_EMULATED)
+FORERUN_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+FORERUN_INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#endif
+
 FORERUN_INLINE Floats magnitude(Floats value) { return Floats(Words(value) & 0x7fffffffu); }
 FORERUN_INLINE Floats to_floats(Words value) {
   return __builtin_convertvector(Ints(value), Floats);
