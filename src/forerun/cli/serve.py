@@ -124,6 +124,8 @@ def _read_vocabulary(processor: "InputProcessor") -> None:
 @contextlib.contextmanager
 def _once_idle(dispatcher: "Dispatcher", work: Callable[[], None]) -> Iterator[None]:
     """For work that holds the GIL, and that neither the start nor a reply should wait for."""
+    from forerun.backends.cpu.limits import trim
+
     has_ended = threading.Event()
 
     def wait() -> None:
@@ -133,7 +135,7 @@ def _once_idle(dispatcher: "Dispatcher", work: Callable[[], None]) -> Iterator[N
             if now.steps == steps and not (now.running or now.waiting):
                 with contextlib.suppress(Exception):  # the request that needs it will report it
                     work()
-                return memory.trim()
+                return trim()
             steps = now.steps
 
     (thread := threading.Thread(target=wait, name="forerun-idle", daemon=True)).start()

@@ -4,6 +4,7 @@ import logging
 import weakref
 
 from forerun.backends import Backend, open_backend
+from forerun.backends.cpu.limits import trim
 from forerun.backends.opening import has_nvidia_gpu
 from forerun.config import EngineConfig
 from forerun.engine.engine import Engine
@@ -80,6 +81,7 @@ def load_engine(
     engine = Engine(runner, tokenizer, scheduler, speculator)
     if disk:
         weakref.finalize(engine, disk.close)  # which also runs at exit
+    trim()
     return engine, processor
 
 

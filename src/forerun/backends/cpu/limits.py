@@ -1,5 +1,7 @@
 """How many cores and how much memory this process may use."""
 
+import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +31,12 @@ def free_memory(root: Path = Path("/")) -> int:
                 usage = dict(zip(words[::2], words[1::2], strict=True))
                 limits.append(int(limit) - int(usage.get("anon") or usage.get("total_rss") or 0))
     return max(0, min(limits))
+
+
+def trim() -> None:
+    """glibc keeps what parsing a vocabulary and packing weights have freed, tens of megabytes."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
