@@ -86,6 +86,7 @@ int Experts::run(const float* input, const float* scores, int rows, const float*
   std::vector<int> next(count), input_rows(picks.size());
   for (const Pick& pick : picks) ++next[pick.expert];
   std::vector<RowGroup> groups;
+  groups.reserve(count);
   for (int expert = 0, place = 0; expert < count; ++expert) {
     if (next[expert]) groups.push_back({expert, place, next[expert]});
     place += std::exchange(next[expert], place);
@@ -101,13 +102,17 @@ int Experts::run(const float* input, const float* scores, int rows, const float*
   down_->multiply(groups, inner, nullptr, nullptr, results);
 
   // In the order of the row's own ranking, which no other row affects.
-  cpu_->for_rows(rows, width * chosen / 4 + 1, [&](int row) {
-    float* sum = output + size_t(row) * width;
-    std::copy_n(residual + size_t(row) * width, width, sum);
-    for (const Pick& pick : std::span(picks).subspan(size_t(row) * chosen, chosen)) {
-      const float* result = results + size_t(pick.place) * width;
+  constexpr int kColumns = 256;
+  const int parts = ceil_div(width, kColumns);
+  cpu_->for_rows(rows * parts, kColumns * chosen, [&](int task) {
+    const size_t row = task / parts, first = task % parts * kColumns;
+    const int columns = std::min<int>(kColumns, width - first);
+    float* sum = output + row * width + first;
+    std::copy_n(residual + row * width + first, columns, sum);
+    for (const Pick& pick : std::span(picks).subspan(row * chosen, chosen)) {
+      const float* result = results + size_t(pick.place) * width + first;
       const float weight = pick.weight;
-      for (int i = 0; i < width; ++i) sum[i] += weight * result[i];
+      for (int i = 0; i < columns; ++i) sum[i] += weight * result[i];
     }
   });
   return static_cast<int>(groups.size());

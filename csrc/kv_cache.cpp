@@ -77,6 +77,7 @@ AttentionPlan plan_attention(const Batch& batch, int heads, int group, int threa
     }
   }
   AttentionPlan plan;
+  plan.tasks.reserve(shares.size() + 4 * threads);
   for (Share& share : shares) {
     const int spans = share.end_span - share.first_span;
     const int64_t wanted =

@@ -215,6 +215,7 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
   const int tile = kernels_.tile_rows;
   std::vector<Block> blocks;
   std::vector<int> block_of_tile;
+  blocks.reserve(groups.size()), block_of_tile.reserve(groups.size());
   for (const RowGroup& group : groups) {
     const int tiles = ceil_div(group.rows, tile);
     const int most = tile * ceil_div(tiles, ceil_div(tiles, kMaxBlockRows / tile));
@@ -278,6 +279,7 @@ void Matrix::multiply(std::span<const RowGroup> groups, const float* input, cons
 void Matrix::multiply_heads(const float* input, int rows, float* output) const {
   std::vector<RowGroup> groups;
   std::vector<int> sources;
+  groups.reserve(count_), sources.reserve(size_t(rows) * count_);
   for (int head = 0; rows && head < count_; ++head) {
     groups.push_back({head, head * rows, rows});
     for (int row = 0; row < rows; ++row) sources.push_back(row * count_ + head);
