@@ -43,17 +43,23 @@ def time_steps(probe: Probe, depth: int, rounds: int) -> None:
         print(f"| {rows} | {spread(times[rows], 1)} | {spread(ratios(times[rows], times[1]))} |")
 
 
-def time_attention(probe: Probe, rounds: int) -> None:
-    times: dict[int, list[float]] = {1: [], 8: []}
-    for _ in range(rounds * 3):
-        for rows, own in times.items():
-            probe.take_profile()
-            probe.step_seconds(rows, LONG_CONTEXT)
-            own.append(1e3 * probe.take_profile()["attention"])
-    print(f"\n| Rows at depth {LONG_CONTEXT} | Attention, ms | GB/s |\n| --- | --- | --- |")
-    for rows, own in times.items():
-        rate = LONG_CONTEXT * probe.kv_bytes_per_token / statistics.median(own) / 1e6
-        print(f"| {rows} | {spread(own, 1)} | {rate:.1f} |")
+def time_long_context(probes: dict[str, Probe], rounds: int) -> None:
+    """With each type of cache in turn."""
+    print(f"\n| Rows at depth {LONG_CONTEXT} | Cache | Attention, ms | GB/s | Step, ms | Speed |")
+    print("| --- " * 6 + "|")
+    for rows in (1, 8):
+        steps, attention = ({name: [] for name in probes} for _ in range(2))
+        for _ in range(rounds * 3):
+            for name, probe in probes.items():
+                probe.take_profile()
+                steps[name].append(1e3 * probe.step_seconds(rows, LONG_CONTEXT))
+                attention[name].append(1e3 * probe.take_profile()["attention"])
+        for name, probe in probes.items():
+            own = attention[name]
+            rate = LONG_CONTEXT * probe.kv_bytes_per_token / statistics.median(own) / 1e6
+            speed = spread(ratios(steps["float16"], steps[name]))
+            cells = spread(own, 1), f"{rate:.1f}", spread(steps[name], 1), speed
+            print(f"| {rows} | {name} |", " | ".join(cells), "|")
 
 
 def main() -> None:
@@ -61,18 +67,18 @@ def main() -> None:
     parser.add_argument("--model", default=model_name("1.7B"))
     parser.add_argument("--quantization", nargs="+", default=list(FORMATS), choices=FORMATS)
     parser.add_argument("--threads", type=int, required=True)
-    parser.add_argument("--kv-cache-dtype", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--depth", type=int, default=128, help="context before a step")
     args = parser.parse_args()
 
     for quantization in args.quantization:
-        probe = Probe(args.model, quantization, args.threads, kv_cache_dtype=args.kv_cache_dtype)
+        probe = Probe(args.model, quantization, args.threads)
         print(f"\n## {args.model}, {quantization}, {probe.isa}, {args.threads} threads")
         measure_shares(probe, args.threads, args.depth, args.rounds)
         time_steps(probe, args.depth, args.rounds)
-        time_attention(probe, args.rounds)
-        del probe  # before the next one loads
+        small = Probe(args.model, quantization, args.threads, kv_cache_dtype="int8")
+        time_long_context({"float16": probe, "int8": small}, args.rounds)
+        del probe, small  # before the next one loads
 
 
 if __name__ == "__main__":

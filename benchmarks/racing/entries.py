@@ -84,12 +84,13 @@ class Field:
         def entry(setting: str, events: tuple[str, ...], context: int, **drafts: Any) -> Entry:
             options = {"model": self.peer / f"{self.size}-vllm-{self.quantization}"}
             options |= {"context": context, "speculative_config": drafts or None}
-            options |= {"enforce_eager": True}  # compiling takes minutes for each entry
+            # Compiling takes minutes for each entry, and would lose it the start.
+            options |= {"enforce_eager": setting != "compiled"}
             start = partial(worker, home / "bin/python", "vllm", environment, **options)
-            return Entry("vLLM", setting, events, start, setting != "plain")
+            return Entry("vLLM", setting, events, start, bool(drafts))
 
         yield entry("plain", ("start", *SPECULATIVE), 1536)
-        yield entry("plain", UNDRAFTED, 8192)
+        yield entry("compiled", UNDRAFTED, 8192)
         for event, tokens in _LOOKED_UP.items():
             lookup = {"method": "ngram", "prompt_lookup_max": 3, "num_speculative_tokens": tokens}
             yield entry("lookup", (event,), 1536, **lookup)
