@@ -8,6 +8,37 @@
 // overwritten, and their values are not read.
 #pragma once
 
+// Scores are in bits, so that a weight is a power of two.
+constexpr float kBitsInNat = 1.44269504f;
+
+// For powers of at most 0, within 3 ulp. Gives exactly 0 below -115, as `exponential` does. Each
+// stage takes all the vectors, since one's chain is too long for the processor to look past.
+template <int Count>
+FORERUN_INLINE void to_powers_of_two(Floats (&values)[Count]) {
+  constexpr float kTerms[] = {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  Floats shifted[Count], rests[Count];
+  FORERUN_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const Floats power = values[i] < -115.0f ? splat(-127.0f) : values[i];
+    shifted[i] = power + (kRounder + 127);  // whose low bits are a float's exponent
+    rests[i] = power - (shifted[i] - (kRounder + 127));
+    values[i] = splat(0.00132647272f);
+  }
+  FORERUN_UNROLL
+  for (float term : kTerms) {
+    FORERUN_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = multiply_add(values[i], rests[i], splat(term));
+  }
+  FORERUN_UNROLL
+  for (int i = 0; i < Count; ++i) values[i] *= Floats(Words(shifted[i]) << 23);
+}
+
+FORERUN_INLINE Floats power_of_two(Floats value) {
+  Floats values[] = {value};
+  to_powers_of_two(values);
+  return values[0];
+}
+
 struct Strided {
   float* data;
   int stride;
@@ -93,6 +124,8 @@ class Attention {
 
  private:
   static constexpr int kTile = kAttentionTileRows;
+  static constexpr int kRun = 4 * kLanes;  // of scores that become weights together
+  static_assert(kMaxQueries % kLanes == 0 && kSegmentTokens % kRun == 0);
   static constexpr int kLineBytes = kGroup * sizeof(Entry);
   static constexpr int kTreeWidth = kMaxTreeRows + kPageTokens;
 
@@ -153,7 +186,7 @@ class Attention {
         load_turned<Entry>(task_.input + offset_of(i, task_.input_stride), head_.head_dim, d,
                            group);
         for (int v = 0; v < kGroupVectors; ++v)
-          store(vectors_[i] + d + v * kLanes, group[v] * task_.scale);
+          store(vectors_[i] + d + v * kLanes, group[v] * (task_.scale * kBitsInNat));
       }
     }
     end_ = smaller(end_, task_.end_span * kSpanTokens);
@@ -168,15 +201,16 @@ class Attention {
       for (int at = segment_start(start_ / kPageTokens * kPageTokens); at < segment_end(end_);
            at += kPageTokens)
         score_page(at, scores().from(0, at - segment_), value_scales_ + (at - segment_));
-      for (int i = 0; i < task_.queries; ++i) update_softmax(i);
+      update_softmaxes();
       for (int tile = 0; tile < tiles_; ++tile) add_tile_values(tile);
     }
   }
 
   void start_folding() {
     for (int i = 0; i < task_.queries; ++i)
-      softmaxes_[i] = task_.sinks ? Softmax{task_.sinks[(task_.first_query + i) % task_.group], 1}
-                                  : Softmax{-kInfinity, 0};
+      softmaxes_[i] =
+          task_.sinks ? Softmax{task_.sinks[(task_.first_query + i) % task_.group] * kBitsInNat, 1}
+                      : Softmax{-kInfinity, 0};
     __builtin_memset(folded_.data, 0, task_.queries * head_.padded_dim * sizeof(float));
   }
 
@@ -184,8 +218,8 @@ class Attention {
     if (own.total == 0) return;  // it saw none of the span
     Softmax& all = softmaxes_[i];
     const float largest = larger(all.largest, own.largest);
-    const Floats before = exponential(splat(all.largest - largest));
-    const Floats share = exponential(splat(own.largest - largest));
+    const Floats before = power_of_two(splat(all.largest - largest));
+    const Floats share = power_of_two(splat(own.largest - largest));
     all = {largest, all.total * before[0] + own.total * share[0]};
     for (int d = 0; d < head_.padded_dim; d += kLanes)
       store(folded_[i] + d,
@@ -249,34 +283,61 @@ class Attention {
                  tree_scales_ + (place - tree_page_start()));
   }
 
-  // Turns the segment's scores into weights, and rescales what earlier segments gave.
-  void update_softmax(int i) {
+  // Turns the segment's scores into weights, and rescales what earlier segments gave. Each stage
+  // takes all the queries, so that none waits for its own largest score.
+  void update_softmaxes() {
+    alignas(64) float shrinks[kMaxQueries] = {};
+    for (int i = 0; i < task_.queries; ++i) shrinks[i] = raise_largest(i);
+    for (int i = 0; i < task_.queries; i += kLanes)
+      store(shrinks + i, power_of_two(load<Floats>(shrinks + i)));
+    for (int i = 0; i < task_.queries; ++i) weigh_scores(i, shrinks[i]);
+  }
+
+  // Hides the scores that it does not see, up to whole runs. Returns the old largest less the new.
+  FORERUN_INLINE float raise_largest(int i) {
+    Query& query = queries_[i];
+    const int start = segment_start(query.start) - segment_,
+              end = segment_end(query.end) - segment_;
+    if (start >= end) return 0;
+    float* row = scores()[i];
+    for (int j = larger(start, query.straight_end - segment_); j < end; ++j)
+      row[j] = tree_scores_[i * kTreeWidth + place_of(query, segment_ + j) - tree_page_start()];
+    Floats top = splat(query.largest);
+    for (int run = start / kRun * kRun; run < end; run += kRun) {
+      const bool is_whole = run >= start && run + kRun <= end;
+      FORERUN_UNROLL
+      for (int j = run; j < run + kRun; j += kLanes) {
+        Floats own = load<Floats>(row + j);
+        if (!is_whole) {
+          const Words places = Words(lane_numbers() + (j - start));
+          store(row + j, own = places < uint32_t(end - start) ? own : splat(-kInfinity));
+        }
+        top = larger(top, own);
+      }
+    }
+    const float old = query.largest;
+    return old - (query.largest = largest_lane(top));
+  }
+
+  FORERUN_INLINE void weigh_scores(int i, float shrink) {
     Query& query = queries_[i];
     const int start = segment_start(query.start), end = segment_end(query.end);
     if (start >= end) return;
-    float* row = scores()[i];
-    for (int position = larger(start, query.straight_end); position < end; ++position)
-      row[position - segment_] =
-          tree_scores_[i * kTreeWidth + place_of(query, position) - tree_page_start()];
-    const int first = (start - segment_) / kLanes * kLanes, stop = end - segment_;
-    for (int j = first; j < start - segment_; ++j) row[j] = -kInfinity;
-    for (int j = stop; j % kLanes; ++j) row[j] = -kInfinity;
-
-    Floats top = splat(query.largest);
-    for (int j = first; j < stop; j += kLanes) top = larger(top, load<Floats>(row + j));
-    const float largest = largest_lane(top);
-    if (largest != query.largest) {
-      const Floats shrink = exponential(splat(query.largest - largest));
-      query.largest = largest;
-      query.total *= shrink;
-      for (int d = 0; d < head_.padded_dim; d += kLanes)
-        store(results_[i] + d, load<Floats>(results_[i] + d) * shrink);
-    }
-    Floats total = query.total;
-    for (int j = first; j < stop; j += kLanes) {
-      const Floats weight = exponential(load<Floats>(row + j) - largest);
-      store(row + j, weight);
-      total += weight;
+    float *row = scores()[i], *results = results_[i];
+    for (int d = 0, dimensions = head_.padded_dim; d < dimensions; d += kLanes)
+      store(results + d, load<Floats>(results + d) * shrink);
+    Floats total = query.total * shrink;
+    const Floats largest = splat(query.largest);
+    for (int run = (start - segment_) / kRun * kRun, stop = end - segment_; run < stop;
+         run += kRun) {
+      Floats weights[kRun / kLanes];
+      FORERUN_UNROLL
+      for (int v = 0; v < kRun / kLanes; ++v)
+        weights[v] = load<Floats>(row + run + v * kLanes) - largest;
+      to_powers_of_two(weights);
+      FORERUN_UNROLL
+      for (int v = 0; v < kRun / kLanes; ++v)
+        store(row + run + v * kLanes, weights[v]), total += weights[v];
     }
     query.total = total;
     if constexpr (kScaled<Entry>) scale_weights(query, row, start, end);
@@ -300,11 +361,12 @@ class Attention {
     for (int i = first; i < first + rows; ++i)
       start = larger(start, queries_[i].start), end = smaller(end, queries_[i].straight_end);
     if (start >= end) start = end = segment_;
-    for (int i = first; i < first + rows; ++i)
+    const bool is_whole = end - start == kSegmentTokens;
+    for (int i = first; !is_whole && i < first + rows; ++i)
       add_query_values(i, segment_start(queries_[i].start), start);
     with_rows<kTile>(
         rows, [&](auto height) { add_values<height.value>(first, start, start, end - start); });
-    for (int i = first; i < first + rows; ++i)
+    for (int i = first; !is_whole && i < first + rows; ++i)
       add_query_values(i, larger(end, queries_[i].start), segment_end(queries_[i].end));
   }
 
