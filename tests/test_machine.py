@@ -90,7 +90,7 @@ def resident(cache, count):
 
 @linux_only
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
-def test_free_pages_and_states_go_back_to_the_system(family, tmp_path):
+def test_free_pages_and_states_go_back_to_the_system(family, tmp_path, monkeypatch):
     # Each cache is smaller than a huge page, which would go back only as a whole.
     options = {"kv_cache_tokens": 1280, "max_num_seqs": 8, "kv_cache_dtype": "float32"}
     llm = LLM(write_tiny(family, tmp_path), enable_prefix_caching=False, **options)
@@ -102,6 +102,9 @@ def test_free_pages_and_states_go_back_to_the_system(family, tmp_path):
     with mock.patch.object(kv, "release_memory"):
         first = essence(llm.generate(prompts, params))
     held = [resident(*it) for it in sizes.items()]
+    kv.release_memory(evicts=False)
+    assert resident(kv._caches[0], kv.pool.count) == held[0]  # the next request will want them
+    monkeypatch.setattr("forerun.models.cache_manager._WARM_BYTES", 0)
     assert essence(llm.generate(prompts, params)) == first
     assert all(resident(*it) < 0.7 * before for it, before in zip(sizes.items(), held, strict=True))
     assert essence(llm.generate(prompts, params)) == first

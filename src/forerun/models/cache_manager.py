@@ -32,6 +32,9 @@ from forerun.sliding import SlidingPool
 _DISK_SNAPSHOT_PAGES = 16
 # Free ones that keep their memory, so that a short request waits for none.
 _READY_PAGES, _READY_STATES = 4, 2
+# Of pages, until the engine has long been idle. A virtual machine takes up to a second for a
+# gigabyte that it has given back, which is a tenth of the time of the prefill that fills it.
+_WARM_BYTES = 256 << 20
 
 
 class StateGroup(Protocol):
@@ -220,9 +223,11 @@ class KVCacheManager:
         """Gives the system what is free. If it `evicts`, that includes surplus prefixes."""
         if evicts:
             self.pool.evict_surplus()
-        _release(self._caches, self.pool.free[:-_READY_PAGES])
+        warm = _WARM_BYTES // (self.layout.page_bytes + self.layout.sliding_page_bytes or 1)
+        ready = _READY_PAGES if evicts else max(_READY_PAGES, warm)
+        _release(self._caches, self.pool.free[:-ready])
         if self._sliding_pool:
-            _release(self._sliding_caches, self._sliding_pool.sliding_free[:-_READY_PAGES])
+            _release(self._sliding_caches, self._sliding_pool.sliding_free[:-ready])
         if self.states:
             _release(self._recurrent_caches, self.states.free[:-_READY_STATES])
         if self.draft:
