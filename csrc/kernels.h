@@ -190,8 +190,8 @@ struct Kernels {
   const char* name;
   int lanes;
   MatrixKernels matrix[int(Format::count)];  // by Format
-  MatrixKernels long_int8;  // in int8's place, for a matrix whose inputs fill its blocks
-  CacheKernels cache[3];    // of f32, f16 and int8
+  MatrixKernels long_int8[2];  // in int8's place, the first whose blocks a matrix's inputs fill
+  CacheKernels cache[3];       // of f32, f16 and int8
   void (*rms_norm)(const float* input, const float* weight, float epsilon, int width,
                    float* output);
   // `input` is `width` gates and then as many values.

@@ -8,8 +8,9 @@ namespace forerun {
 namespace {
 
 const MatrixKernels& kernels_for(const Kernels& kernels, Format format, int inputs) {
-  const bool is_long = format == Format::int8 && inputs % kernels.long_int8.group_inputs == 0;
-  return is_long ? kernels.long_int8 : kernels.matrix[static_cast<int>(format)];
+  for (const MatrixKernels& own : kernels.long_int8)
+    if (format == Format::int8 && inputs % own.group_inputs == 0) return own;
+  return kernels.matrix[static_cast<int>(format)];
 }
 
 }  // namespace

@@ -82,7 +82,15 @@ def test_long_blocks_lose_less_to_outliers_than_plain_groups_of_32(backend):
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(1, 1, 1), (3, 17, 31), (5, 33, 65), (13, 100, 600), (101, 47, 96), (21, 35, 640)],
+    [
+        (1, 1, 1),
+        (3, 17, 31),
+        (5, 33, 65),
+        (13, 100, 600),
+        (101, 47, 96),
+        (21, 35, 640),
+        (31, 99, 768),
+    ],
 )
 def test_products_match_the_twin(backend, format, rows, outputs, inputs):
     weights, x = normal(outputs, inputs, seed=1), normal(rows, inputs)
@@ -105,7 +113,9 @@ def test_extreme_values_overflow_no_integer_sum(backend, format):
     assert np.all(np.abs(error) <= np.abs(x).max(1, keepdims=True) * 128 * 4.1 / 124)
 
 
-@pytest.mark.parametrize(("format", "width"), [*((it, 555) for it in FORMATS), ("int8", 1408)])
+@pytest.mark.parametrize(
+    ("format", "width"), [*((it, 555) for it in FORMATS), ("int8", 1408), ("int8", 9472)]
+)
 def test_a_row_does_not_depend_on_its_company(backend, format, width):
     weights, x = normal(75, width, seed=1), normal(110, width)
     x[::7] *= 1000

@@ -22,11 +22,13 @@ FORERUN_INLINE void mix_vectors(Floats* values, float scale) {
 // For inputs that each have a vector, or that share vectors whose lanes are already mixed.
 template <int Inputs, int GroupVectors = kGroup>
 FORERUN_INLINE void mix_block(Floats* values) {
-  static_assert(Inputs == kGroup || Inputs == 4 * kGroup);
+  constexpr int kGroups = Inputs / kGroup;
+  static_assert(kGroups == 1 || kGroups == 4 || kGroups == 8);
+  constexpr float kScale = kGroups == 4 ? 0.5f : 2 * kMixScale;  // kGroups ** -0.5
   for (int group = 0; group < Inputs / kGroup; ++group)
     mix_vectors<GroupVectors>(values + group * GroupVectors, kMixScale);
   if constexpr (Inputs > kGroup)
-    for (int i = 0; i < GroupVectors; ++i) mix_vectors<4, GroupVectors>(values + i, 0.5f);
+    for (int i = 0; i < GroupVectors; ++i) mix_vectors<kGroups, GroupVectors>(values + i, kScale);
 }
 
 // For inputs that lie along the lanes.

@@ -50,12 +50,12 @@ constexpr char kName[] = "portable";
 #include "offsets.h"
 #if defined(FORERUN_AVX2) || defined(FORERUN_AVX512BW)
 #include "narrow_product.h"
-constexpr int kLongBlock = kGroup;
+constexpr int kLongBlocks[] = {kGroup, kGroup};
 #else
 #include "wide_product.h"
-// Scaling a block's sums takes a fifth of the multipliers' time at 32 inputs. Mixed, 128 that share
+// Scaling a block's sums takes a fifth of the multipliers' time at 32 inputs. Mixed, 256 that share
 // a scale are still closer to the true product than 32 unmixed.
-constexpr int kLongBlock = 4 * kGroup;
+constexpr int kLongBlocks[] = {8 * kGroup, 4 * kGroup};
 #endif
 #include "matmul.h"
 #include "packing.h"
@@ -130,7 +130,7 @@ const Kernels FORERUN_TABLE = {
         layout<SuperBlock<UnevenGrid>>(),                // fit4
         layout<SuperBlock<EvenGrid<6>>>(),               // fit6
     },
-    kInt8<kLongBlock>,
+    {kInt8<kLongBlocks[0]>, kInt8<kLongBlocks[1]>},
     {kCache<float>, kCache<uint16_t>, kCache<int8_t>},
     rms_norm,
     geglu,

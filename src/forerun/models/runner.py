@@ -25,7 +25,7 @@ from forerun.models.rehearsal import rehearse
 from forerun.models.source import FileVersion
 from forerun.models.weights import Progress, Quantization, Weights
 
-LEAST_BITS = {None: 32.0, "int8": 8.125, "int4": 4.3125}  # for a weight
+LEAST_BITS = {None: 32.0, "int8": 8.0625, "int4": 4.3125}  # for a weight
 
 
 class Origin(NamedTuple):
