@@ -112,7 +112,7 @@ struct MatrixKernels {
 // int8, the largest size in each key and then in each value follows, in float16.
 struct HeadView {
   char* data;
-  size_t page_stride;
+  size_t page_stride, head_stride;
   int head_dim;
   int padded_dim;
   int key_dim;  // head_dim, or 0 in a latent cache, whose values are its keys

@@ -136,9 +136,13 @@ const CacheKernels& KvCache::kernels() const {
 }
 
 HeadView KvCache::view(int layer, int head) const {
-  return {
-      memory_.data() + (size_t(layer) * heads_ + head) * head_bytes(format_, head_dim_, latent_),
-      page_stride_, head_dim_, padded(head_dim_), latent_ ? 0 : head_dim_};
+  const size_t bytes = head_bytes(format_, head_dim_, latent_);
+  return {memory_.data() + (size_t(layer) * heads_ + head) * bytes,
+          page_stride_,
+          bytes,
+          head_dim_,
+          padded(head_dim_),
+          latent_ ? 0 : head_dim_};
 }
 
 void KvCache::check(const Batch& batch) const {
@@ -180,9 +184,12 @@ void KvCache::attend(int layer, const Batch& batch, const float* qkv, int query_
 
   const auto run = [&](const std::vector<Share>& shares, auto kernel) {
     const int count = static_cast<int>(shares.size());
+    // A slot's shares read the same entries, so they follow each other. With one each, its heads
+    // do.
+    const bool by_slot = count == batch.slots;
     cpu_->pool.run(heads_ * count, [&](int task, int thread) {
-      const int head = task / count;
-      const Share& share = shares[task % count];
+      const int head = by_slot ? task % heads_ : task / count;
+      const Share& share = shares[by_slot ? task / heads_ : task % count];
       const size_t token = batch.token_starts[share.slot],
                    column = size_t(head) * group * head_dim_;
       const int32_t* ancestors = batch.ancestors.data() + token * batch.tree_depth;

@@ -377,13 +377,16 @@ class Attention {
       add_values<1>(i, position, place_of(query, position), 1);
   }
 
-  // Adds `count` values that lie from `place` on, and fetches the next segment's keys meanwhile.
+  // Adds `count` values that lie from `place` on, and fetches the next segment's keys meanwhile, or
+  // else the next head's first.
   template <int Rows>
   void add_values(int first, int position, int place, int count) {
     while (count > 0) {
       const int token = place % kPageTokens, run = smaller(count, kPageTokens - token);
-      const int later = place + kSegmentTokens < end_ ? place + kSegmentTokens : place;
-      const auto next = reinterpret_cast<uintptr_t>(keys_in<Entry>(head_, page_at(later)));
+      const bool is_last = place + kSegmentTokens >= end_;
+      const int later = is_last ? larger(start_, place % kSegmentTokens) : place + kSegmentTokens;
+      const auto next = reinterpret_cast<uintptr_t>(keys_in<Entry>(head_, page_at(later))) +
+                        is_last * head_.head_stride;
       for (int d = 0; d < head_.padded_dim; d += kGroup)
         weigh_tile<Rows, true>(results_.from(first, d), scores().from(first, position - segment_),
                                values_in<Entry>(head_, page_at(place), d) + token * kGroup, run,
