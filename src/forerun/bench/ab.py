@@ -101,7 +101,7 @@ class ABBenchmark:
             _Side(self._speculative, requests),
         )
         # One that runs ahead needs the device to itself, and a GPU's speed drifts little.
-        while getattr(self._plain.runner.backend, "feeds_draws", False) and not plain.finished:
+        while self._plain.runner.feeds_draws and not plain.finished:
             if not plain.step():
                 break
         while open_sides := [side for side in sides if not side.finished]:

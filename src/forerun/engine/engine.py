@@ -241,8 +241,7 @@ class Engine:
     @property
     def _defers(self) -> bool:
         """Only where the host would otherwise keep a device waiting."""
-        is_queued = getattr(self.runner.backend, "feeds_draws", False)
-        return bool(is_queued and self.on_late_events) and not self._ahead.is_running
+        return bool(self.runner.feeds_draws and self.on_late_events) and not self._ahead.is_running
 
     def _give_late_events(self) -> dict[int, Exception]:
         """Returns the errors of requests whose deltas could not be made."""

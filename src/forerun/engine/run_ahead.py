@@ -31,9 +31,7 @@ class RunAhead:
     def is_possible(self) -> bool:
         """A head's and a recurrent layer's next rows need the commit of these."""
         runner = self._runner
-        return getattr(runner.backend, "feeds_draws", False) and not (
-            runner.head or runner.kv.states
-        )
+        return runner.feeds_draws and not (runner.head or runner.kv.states)
 
     def launch(self, step: Step) -> None:
         """For the step after this one, whose draws are declared."""

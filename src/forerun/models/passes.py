@@ -36,6 +36,10 @@ class PassRunner(ABC):
         """Spent in passes."""
         return getattr(self.forward, "seconds", self._seconds)
 
+    @property
+    def feeds_draws(self) -> bool:
+        return getattr(self.backend, "feeds_draws", False)
+
     @abstractmethod
     def set_lm_head(self, output: Matrix) -> None:
         """From now on, the logits' columns are the rows of `output`."""
