@@ -16,13 +16,15 @@ def draw(races: Mapping[str, Sequence[Figure]], title: str, path: Path) -> None:
     picture = Picture(figsize=(10, 8), layout="constrained")
     picture.suptitle(title)
     panels = picture.subplots(1, len(races), sharey=True, squeeze=False)[0]
+    engines = (it["engine"] for figures in races.values() for it in figures if "engine" in it)
+    colours = dict(zip(dict.fromkeys(engines), _COLOURS, strict=False))
     for axes, (quantization, figures) in zip(panels, races.items(), strict=True):
         rows = [best_of_each(figures, row) for row in ROWS]
         height = 0.84 / len(rows[0])
-        for place, (engine, colour) in enumerate(zip(rows[0], _COLOURS, strict=False)):
+        for place, engine in enumerate(it for it in colours if it in rows[0]):
             places = [row + (place - (len(rows[0]) - 1) / 2) * height for row in range(len(rows))]
             lengths = [best[engine] / max(best.values()) for best in rows]
-            bars = axes.barh(places, lengths, 0.9 * height, color=colour, label=engine)
+            bars = axes.barh(places, lengths, 0.9 * height, color=colours[engine], label=engine)
             axes.bar_label(bars, [number(best[engine]) for best in rows], padding=3, fontsize=7.5)
         axes.set(title=f"{quantization[-1]} bits", xlim=(0, 1.12), xticks=[])
         axes.spines[["top", "right", "bottom"]].set_visible(False)
