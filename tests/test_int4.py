@@ -100,3 +100,11 @@ def test_progress_rises_to_the_whole(tmp_path, monkeypatch):
     )
     plain_llm(write_tiny("qwen3_moe", tmp_path), quantization="int4", weight_cache=False)
     assert seen == sorted(seen) and seen[-1][0] == seen[-1][1]
+
+
+def test_int8_keeps_short_groups_where_long_ones_would_cost_most(tmp_path, backend):
+    checkpoint = open_checkpoint(str(write_tiny_llama(tmp_path)))
+    build_model(checkpoint).declare(own := weights.Weights(checkpoint, backend, "int8"))
+    short = {n.split(".")[-2] for it, *_, parts in own.recipe for n in parts[0] if it != "int8"}
+    lacks_vnni = backend.isa in ("avx2", "avx512bw")
+    assert short - {"lm_head"} == ({"embed_tokens", "down_proj"} if lacks_vnni else set())

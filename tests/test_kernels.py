@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from scipy import linalg
 
 from forerun.backends.cpu.backend import CpuBackend
 from forerun.batch import Slot, SlotTable
@@ -111,6 +112,23 @@ def test_extreme_values_overflow_no_integer_sum(backend, format):
     error = multiply(backend, packed(backend, format, signs), x) - x.astype(float) @ weights.T
     # Equal inputs all round the same way, by up to 4/124. One overflow would add about 30.
     assert np.all(np.abs(error) <= np.abs(x).max(1, keepdims=True) * 128 * 4.1 / 124)
+
+
+@pytest.mark.parametrize("width", [128, 256])
+def test_values_that_are_extreme_once_mixed_overflow_no_integer_sum(backend, width):
+    """Each row meets itself, which makes every run's sum as large as its lengths allow."""
+    sizes = np.random.default_rng(0).uniform(0.5, 1, (40, width))
+    mixed = np.sign(normal(40, width)) * sizes
+    mixed[0], mixed[1] = 1, -1
+    for row in range(2, 34):  # fewer in each run, down to two neighbours and to one
+        mixed[row] = np.abs(mixed[row]) * (np.arange(width) % 32 < row - 1) * (-1) ** (row // 3)
+    rows = (mixed @ linalg.hadamard(width) / width**0.5).astype(np.float32)
+    for weight_size, input_size in (1, 1), (1e-5, 1e20), (1e4, 1e-25):
+        weights, x = rows * np.float32(weight_size), np.concatenate([rows, -rows]) * input_size
+        stored = as_stored(backend, "int8", weights)
+        error = multiply(backend, packed(backend, "int8", weights), x) - x.astype(float) @ stored.T
+        lengths = np.outer(*(np.linalg.norm(it.astype(float), axis=1) for it in (x, stored)))
+        assert np.all(np.abs(error) <= 0.02 * lengths)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,25 @@
 // is below that of plain 8-bit groups.
 #pragma once
 
-template <class Kind, bool = false>
+// Bit 1 of a lane's number tells which of two runs its input is in.
+template <class Vector>
+FORERUN_INLINE Vector sum_over_run(Vector value) {
+  FORERUN_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    if (distance != 2) value += exchange(value, distance);
+  return value;
+}
+
+FORERUN_INLINE Floats largest_in_run(Floats value) {
+  FORERUN_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    if (distance != 2) value = larger(value, exchange(value, distance));
+  return value;
+}
+
+FORERUN_INLINE uint32_t of_both_runs(Words value) { return (value[0] & 0xffffu) | value[2] << 16; }
+
+template <class Kind>
 struct IntegerProduct {
   static constexpr int kInputs = kGroup;
   static constexpr int kTileRows = kIntegerTileRows, kPanels = 1;
@@ -26,15 +44,6 @@ struct IntegerProduct {
     std::conditional_t<Kind::kOffsets, float, uint32_t> totals[Kind::kSpans];
   };
 
-  // Bit 1 of a lane's number tells which of the two runs its input is in.
-  template <class Join>
-  static FORERUN_INLINE Floats over_run(Floats value, Join join) {
-    FORERUN_UNROLL
-    for (int distance = 1; distance < kLanes; distance *= 2)
-      if (distance != 2) value = join(value, exchange(value, distance));
-    return value;
-  }
-
   // The smallest scale that each input's run can have.
   static FORERUN_INLINE Floats least_scale(const Floats* part) {
     // What a run's inputs of either sign may sum to, less what rounding can add.
@@ -44,15 +53,14 @@ struct IntegerProduct {
       const auto run_sum = [part](float sign) {
         Floats sum{};
         for (int i = 0; i < kPartVectors; ++i) sum += larger(part[i] * sign, Floats{});
-        return over_run(sum, [](Floats a, Floats b) { return a + b; });
+        return sum_over_run(sum);
       };
       least = larger(run_sum(1), run_sum(-1)) * (1.0f / kRoom);
     }
     if constexpr (kRoom > 127) {
       Floats size{};
       for (int i = 0; i < kPartVectors; ++i) size = larger(size, magnitude(part[i]));
-      size = over_run(size, [](Floats a, Floats b) { return larger(a, b); });
-      least = larger(least, size * (1.0f / 127));
+      least = larger(least, largest_in_run(size) * (1.0f / 127));
     }
     return least;
   }
@@ -75,7 +83,7 @@ struct IntegerProduct {
         const Floats multiple = rounded(least + 0.501f);  // upwards, and never 0
         const Floats inverse = 1.0f / (multiple * row_scale);
         const Words multiples = to_integers(multiple);
-        input.multiples[part] = multiples[0] | multiples[2] << 16;
+        input.multiples[part] = of_both_runs(multiples);
         FORERUN_UNROLL
         for (int i = part * kPartVectors; i < (part + 1) * kPartVectors; ++i) {
           const Words levels = to_integers(values[i] * inverse);

@@ -63,7 +63,7 @@ void put_groups(const MatrixView& matrix, int strip, int first, int groups,
                                                                              strip % 2);
 }
 
-template <class Block, bool Mixed>
+template <class Block, class Product>
 bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count, Format source,
                 [[maybe_unused]] Fitting fitting) {
   constexpr int kExponent = 0x7f800000;  // all set, in a float that is not finite
@@ -83,10 +83,12 @@ bool pack_strip(const MatrixView& matrix, int strip, const void* rows, int count
     }
     for (int i = 0; i < groups * kInputs; ++i)
       exponents = larger(exponents, Ints(values[i]) & kExponent);
-    if (Mixed) mix_block<kInputs>(values);
+    if (Product::kMixed) mix_block<kInputs>(values);
     if constexpr (HasLevels<Block>) {
       StripLevels levels;
-      quantize<Block>(values, groups, fitting, first * kInputs, levels);
+      Floats least{};
+      if constexpr (requires { Product::kWeightLength; }) least = Product::least_scale(values);
+      quantize<Block>(values, groups, fitting, first * kInputs, least, levels);
       put_groups<Block>(matrix, strip, first, groups, levels);
     } else {
       panel_of<Block>(matrix, strip / 2)[first].put(values, strip % 2);

@@ -72,9 +72,9 @@ Floats best_scale(const Floats* values, Fitting fitting, int first_input) {
   return best;
 }
 
-// Any offsets only centre the grid.
+// No scale is smaller than `least`. Any offsets only centre the grid.
 template <class Block>
-void quantize(const Floats* values, int groups, Fitting fitting, int first_input,
+void quantize(const Floats* values, int groups, Fitting fitting, int first_input, Floats least,
               StripLevels& out) {
   using Kind = typename Block::Kind;
   using Grid = typename Block::Grid;
@@ -84,6 +84,9 @@ void quantize(const Floats* values, int groups, Fitting fitting, int first_input
   for (int span = 0; span < spans; ++span) {
     scales[span] = best_scale<Grid, Kind::kSpan>(values + span * Kind::kSpan, fitting,
                                                  first_input + span * Kind::kSpan);
+    scales[span] = magnitude(scales[span]) >= least ? scales[span]
+                   : scales[span] < 0               ? -least
+                                                    : least;
     largest = larger(largest, magnitude(scales[span]));
   }
   // Upwards, since a small unit is subnormal.

@@ -50,12 +50,14 @@ constexpr char kName[] = "portable";
 #include "offsets.h"
 #if defined(FORERUN_AVX2) || defined(FORERUN_AVX512BW)
 #include "narrow_product.h"
-constexpr int kLongBlocks[] = {kGroup, kGroup};
+#include "bounded_product.h"
+template <class Kind>
+using Int8Product =
+    std::conditional_t<Kind::kInputs == kGroup, IntegerProduct<Kind>, BoundedProduct<Kind>>;
 #else
 #include "wide_product.h"
-// Scaling a block's sums takes a fifth of the multipliers' time at 32 inputs. Mixed, 256 that share
-// a scale are still closer to the true product than 32 unmixed.
-constexpr int kLongBlocks[] = {8 * kGroup, 4 * kGroup};
+template <class Kind>
+using Int8Product = IntegerProduct<Kind, true>;
 #endif
 #include "matmul.h"
 #include "packing.h"
@@ -76,7 +78,7 @@ constexpr MatrixKernels matrix_kernels() {
   kernels.tile_rows = Product::kTileRows, kernels.tile_panels = Product::kPanels;
   kernels.scales_rows = Product::kScalesRows;
   kernels.panel_bytes = panel_bytes<Block>;
-  if constexpr (!OnlyStored<Block>) kernels.pack_strip = pack_strip<Block, Product::kMixed>;
+  if constexpr (!OnlyStored<Block>) kernels.pack_strip = pack_strip<Block, Product>;
   kernels.read_column = read_column<Block, Product::kMixed>;
   kernels.copy_column = copy_column<Block>;
   kernels.prepare_row = prepare_row<Product>;
@@ -85,7 +87,7 @@ constexpr MatrixKernels matrix_kernels() {
 }
 
 template <int Inputs, class Block = PlainBlock<EvenGrid<8>, false, Inputs>>
-constexpr MatrixKernels kInt8 = matrix_kernels<Block, IntegerProduct<typename Block::Kind, true>>();
+constexpr MatrixKernels kInt8 = matrix_kernels<Block, Int8Product<typename Block::Kind>>();
 
 // One that can take levels from a file, which were never mixed.
 template <class Block, class GgufType = void>
@@ -130,7 +132,9 @@ const Kernels FORERUN_TABLE = {
         layout<SuperBlock<UnevenGrid>>(),                // fit4
         layout<SuperBlock<EvenGrid<6>>>(),               // fit6
     },
-    {kInt8<kLongBlocks[0]>, kInt8<kLongBlocks[1]>},
+    // Scaling a block's sums takes a fifth of the multipliers' time at 32 inputs. Mixed, 256 that
+    // share a scale are still closer to the true product than 32 unmixed.
+    {kInt8<8 * kGroup>, kInt8<4 * kGroup>},
     {kCache<float>, kCache<uint16_t>, kCache<int8_t>},
     rms_norm,
     geglu,

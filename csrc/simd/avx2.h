@@ -11,6 +11,7 @@ constexpr int kAttentionTileRows = 5, kAttentionSums = 12;
 FORERUN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }
+FORERUN_INLINE Floats square_root(Floats value) { return _mm256_sqrt_ps(value); }
 FORERUN_INLINE Floats widen(Halves value) { return _mm256_cvtph_ps(__m128i(value)); }
 FORERUN_INLINE Floats widen(Bytes value) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(value))));

@@ -37,6 +37,8 @@ FORERUN_INLINE Halves narrow(Floats value) {
 }
 
 #ifdef FORERUN_AVX512BW
+FORERUN_INLINE Floats square_root(Floats value) { return Floats(_mm512_sqrt_ps(__m512(value))); }
+
 // These are described in avx2.h.
 FORERUN_INLINE Pairs byte_products(Words unsigned_bytes, Words signed_bytes) {
   return Pairs(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));

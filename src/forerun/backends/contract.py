@@ -453,6 +453,10 @@ class LevelledBackend(Backend, Protocol):
     def weighs_inputs(self) -> bool:
         """It has a `WeighingMatrix`, which takes floats in fit4, q5_0 and fit6."""
 
+    @property
+    def fine_int8(self) -> Format:
+        """For floats whose rounding costs most: int8, or a slower layout with less error."""
+
 
 class QuantizingBackend(Backend, Protocol):
     """One whose caches can also be "int8". Each key and each value then has a scale of its own."""

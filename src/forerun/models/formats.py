@@ -23,6 +23,7 @@ class Formats:
         self._layouts: frozenset[str] = getattr(backend, "layouts", frozenset())
         self._reorders: bool = getattr(backend, "reorders_inputs", False)
         self._weighs: bool = getattr(backend, "weighs_inputs", False)
+        self._fine_int8: Format = getattr(backend, "fine_int8", "int8")
         self._depth = depth
 
     def choose(
@@ -48,8 +49,8 @@ class Formats:
 
     def for_table(self, stack: Stack, quantization: Quantization) -> Format:
         """Four bits cost the embedding and the output layer far more than other layers."""
-        if quantization == "int4" and self._weighs and stack.dtype in FLOAT_TYPES:
-            return _SIX_BITS
+        if quantization and stack.dtype in FLOAT_TYPES:
+            return _SIX_BITS if quantization == "int4" and self._weighs else self._fine_int8
         return self._alone(stack, "int8" if quantization else None)
 
     def keeps_levels(self, stack: Stack, format: Format) -> bool:
@@ -64,15 +65,16 @@ class Formats:
         """A tensor that is already quantized is quantized again only to save a bit or more."""
         is_float = stack.dtype in FLOAT_TYPES
         held = cast(Format, stack.dtype) if is_float else self._holder(stack)
+        if quantization == "int8" and is_float:
+            return self._fine_int8 if _kind(stack) == "down_proj" else "int8"
         if quantization != "int4":
-            return quantization if quantization and is_float else held
+            return held
         small = self._by_need(stack) if self._weighs else "int4"
         return held if held in LAYOUTS and LAYOUTS[held].bits < LAYOUTS[small].bits + 1 else small
 
     def _by_need(self, stack: Stack) -> Format:
         """More bits go where they lower the divergence most, until the size is about Q4_0's."""
-        name, (outputs, inputs) = next(iter(stack.tensors)), stack.shape
-        kind = name.split(".")[-2]
+        name, kind, (outputs, inputs) = next(iter(stack.tensors)), _kind(stack), stack.shape
         if kind == "v_proj" or (kind == "k_proj" and 2 * outputs <= inputs):
             return _SIX_BITS
         place = (int(layer[1]) + 0.5) / self._depth if (layer := _LAYER.search(name)) else 0.5
@@ -85,3 +87,7 @@ class Formats:
         is_everywhere = stack.dtype in BLOCK_FORMATS and stack.dtype != "mxfp4"
         is_here = stack.layout in self._layouts and (self._reorders or stack.order is None)
         return stack.layout if stack.layout and (is_everywhere or is_here) else "int8"
+
+
+def _kind(stack: Stack) -> str:
+    return next(iter(stack.tensors)).split(".")[-2]

@@ -192,6 +192,11 @@ class CpuBackend:
         """RoPE's sines come from the C library."""
         return platform.mac_ver()[0] or " ".join(platform.libc_ver())
 
+    @property
+    def fine_int8(self) -> Format:
+        """Without VNNI, int8's long blocks give up precision for speed."""
+        return "q8_0" if self.isa in ("avx2", "avx512bw") else "int8"
+
     def free_memory(self) -> int:
         return limits.free_memory()
 
