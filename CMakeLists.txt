@@ -19,8 +19,8 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/bindings.cpp csrc/cpu.cpp csrc/draw.cpp csrc/experts.cpp csrc/kv_cache.cpp
-  csrc/matrix.cpp csrc/placement.cpp csrc/pool.cpp csrc/preprocess.cpp csrc/program.cpp
-  csrc/recurrent_cache.cpp csrc/region.cpp)
+  csrc/matrix.cpp csrc/placement.cpp csrc/pool.cpp csrc/preprocess.cpp csrc/products.cpp
+  csrc/program.cpp csrc/recurrent_cache.cpp csrc/region.cpp)
 target_compile_options(_native PRIVATE ${exact_options})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "pool.h"
+#include "products.h"
 #include "region.h"
 #include "require.h"
 
@@ -24,7 +25,8 @@ struct Cpu {
   // Calls `body(row)` for each row. Little work stays on this thread, where it is done sooner.
   template <class Body>
   void for_rows(int rows, int width, const Body& body) {
-    const int rows_per_task = ceil_div(kTaskFloats, width);
+    const bool is_little = int64_t{rows} * width <= 2 * kTaskFloats;
+    const int rows_per_task = is_little ? std::max(rows, 1) : ceil_div(kTaskFloats, width);
     pool.run(ceil_div(rows, rows_per_task), [&](int task, int) {
       for (int row = task * rows_per_task; row < std::min(rows, (task + 1) * rows_per_task); ++row)
         body(row);
@@ -34,6 +36,7 @@ struct Cpu {
   const Kernels& kernels;
   std::mutex busy;  // held by whoever uses the members below
   Pool pool;
+  Products products;
   Region scratch;
   Region expert_rows;
 };

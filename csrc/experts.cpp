@@ -102,17 +102,12 @@ int Experts::run(const float* input, const float* scores, int rows, const float*
   down_->multiply(groups, inner, nullptr, nullptr, results);
 
   // In the order of the row's own ranking, which no other row affects.
-  constexpr int kColumns = 256;
-  const int parts = ceil_div(width, kColumns);
-  cpu_->for_rows(rows * parts, kColumns * chosen, [&](int task) {
-    const size_t row = task / parts, first = task % parts * kColumns;
-    const int columns = std::min<int>(kColumns, width - first);
-    float* sum = output + row * width + first;
-    std::copy_n(residual + row * width + first, columns, sum);
+  cpu_->for_rows(rows, width * chosen, [&](size_t row) {
+    float* sum = output + row * width;
+    std::copy_n(residual + row * width, width, sum);
     for (const Pick& pick : std::span(picks).subspan(row * chosen, chosen)) {
-      const float* result = results + size_t(pick.place) * width + first;
-      const float weight = pick.weight;
-      for (int i = 0; i < columns; ++i) sum[i] += weight * result[i];
+      const float *result = results + size_t(pick.place) * width, weight = pick.weight;
+      for (int i = 0; i < width; ++i) sum[i] += weight * result[i];
     }
   });
   return static_cast<int>(groups.size());

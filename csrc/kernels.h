@@ -78,6 +78,7 @@ struct MatrixTask {
   int first_panel, panels;
   const float* residual;  // or null
   float* output;
+  size_t stride;  // of the rows of both
   Glu glu;
 };
 

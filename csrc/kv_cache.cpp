@@ -54,14 +54,19 @@ struct AttentionPlan {
 // Queries that share a task read their keys once, but no thread should be left without a task. So
 // short contexts are divided by query, and long ones by span.
 AttentionPlan plan_attention(const Batch& batch, int heads, int group, int threads) {
-  constexpr int kFewQueries = 16;  // more would take too much memory for their partial results
-  const int fair = std::clamp(batch.tokens * heads * group / threads, 1, kMaxQueries);
+  constexpr int kFewQueries = 32;  // more would take too much memory for their partial results
+  const auto fair_share = [&](int64_t parts, int64_t most) {
+    return static_cast<int>(
+        std::clamp<int64_t>(parts * batch.tokens * heads * group / threads, 1, most));
+  };
+  const int fair = fair_share(1, kMaxQueries);
   std::vector<Share> shares;
   int64_t total = 0;
   for (int slot = 0; slot < batch.slots; ++slot) {
     const int token = batch.token_starts[slot];
     const int queries = (batch.token_starts[slot + 1] - token) * group;
-    const int most = batch.cached[slot] > 2 * kSpanTokens ? std::max(fair, kFewQueries) : fair;
+    const int spans = ceil_div(batch.cached[slot], kSpanTokens);
+    const int most = spans > 2 ? std::max(fair, fair_share(spans, kFewQueries)) : fair;
     // Few queries are divided evenly, and many fill whole tiles.
     const int each =
         queries && most < kMaxQueries ? ceil_div(queries, ceil_div(queries, most)) : most;

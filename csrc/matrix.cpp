@@ -1,5 +1,6 @@
 #include "matrix.h"
 
+#include <functional>
 #include <numeric>
 #include <utility>
 
@@ -11,6 +12,15 @@ const MatrixKernels& kernels_for(const Kernels& kernels, Format format, int inpu
   for (const MatrixKernels& own : kernels.long_int8)
     if (format == Format::int8 && inputs % own.group_inputs == 0) return own;
   return kernels.matrix[static_cast<int>(format)];
+}
+
+// A router has too few columns to occupy many threads, so its inputs are cut into equal pieces too.
+// Their count depends on the shape alone, since it fixes the order of the sums.
+int pieces_for(int outputs, int inputs) {
+  constexpr int kMostSums = 1024, kLeastInputs = 128;
+  int pieces = std::min(kMostSums / std::max(outputs, kGroup), inputs / kLeastInputs);
+  while (pieces > 1 && inputs % (pieces * kGroup)) --pieces;
+  return std::max(pieces, 1);
 }
 
 }  // namespace
@@ -27,7 +37,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs,
   panels_ = ceil_div(outputs, cpu_->kernels.lanes * (gated ? 1 : 2));
   const int groups = ceil_div(inputs, kernels_.group_inputs);
   view_ = {nullptr, kernels_.panel_bytes(groups), nullptr, inputs, groups, outputs, gated};
-  orders_.resize(count);
+  if (format <= Format::bf16 && !gated && count == 1) pieces_ = pieces_for(outputs, inputs);
   blocks_.reserve(bytes());
   view_.blocks = blocks_.data();
   place_by_seat(cpu_->pool.seats(), view_.blocks, bytes());
@@ -154,6 +164,7 @@ void Matrix::set_order(int expert, std::vector<int32_t> order) {
   std::iota(plain.begin(), plain.end(), 0);
   require(sorted == plain, "an order must name each input once");
   std::lock_guard lock(cpu_->busy);
+  orders_.resize(count_);
   orders_[expert] = std::move(order);
 }
 
@@ -178,120 +189,89 @@ void Matrix::copy_rows(int first, const Matrix& source, const std::vector<int>& 
   for (int row : rows) require(row >= 0 && row < source.outputs(), "a row lies outside its matrix");
   require_writable();
   std::lock_guard lock(cpu_->busy);
-  orders_[0] = source.orders_[0];
+  orders_ = source.orders_;
+  if (!orders_.empty()) orders_.resize(count_);
   for (int row : rows) kernels_.copy_column(source.view_, row, view_, first++);
 }
 
 void Matrix::read_row(int row, float* weights) const {
   kernels_.read_column(view_, row, weights);
-  if (orders_[0].empty()) return;
+  if (!order_of(0)) return;
   const std::vector<float> columns(weights, weights + inputs());
   for (int i = 0; i < inputs(); ++i) weights[orders_[0][i]] = columns[i];
 }
 
+const int32_t* Matrix::order_of(int expert) const {
+  return orders_.empty() || orders_[expert].empty() ? nullptr : orders_[expert].data();
+}
+
 // On one thread, so that the sums have one order.
-void Matrix::add_squares(std::span<const RowGroup> groups, const float* input,
-                         const int* input_rows) const {
+void Matrix::add_squares(int expert, const Product& product) const {
   const size_t width = inputs();
-  for (const RowGroup& group : groups) {
-    float* sums = &squares_[group.expert * width];
-    for (int place = group.first_row; place < group.first_row + group.rows; ++place) {
-      const float* row = input + (input_rows ? input_rows[place] : place) * width;
-      for (size_t i = 0; i < width; ++i) sums[i] += row[i] * row[i];
-    }
+  float* sums = &squares_[expert * width];
+  for (int place = 0; place < product.rows; ++place) {
+    const float* row = product.input_of(place, width);
+    for (size_t i = 0; i < width; ++i) sums[i] += row[i] * row[i];
   }
 }
 
 void Matrix::multiply(const float* input, int rows, const float* residual, float* output) const {
+  if (pieces_ > 1 && orders_.empty() && squares_.empty())
+    return multiply_pieces(input, rows, residual, output);
   const RowGroup all[] = {{0, 0, rows}};
-  if (rows) multiply(all, input, nullptr, residual, output);
+  multiply(all, input, nullptr, residual, output);
 }
 
 void Matrix::multiply(std::span<const RowGroup> groups, const float* input, const int* input_rows,
                       const float* residual, float* output, const Glu& glu) const {
-  // Rows that go through one expert's weights together, and where they lie once prepared.
-  struct Block : RowGroup {
-    int first_tile;
-  };
-  const int tile = kernels_.tile_rows;
-  std::vector<Block> blocks;
-  std::vector<int> block_of_tile;
-  blocks.reserve(groups.size()), block_of_tile.reserve(groups.size());
-  for (const RowGroup& group : groups) {
-    const int tiles = ceil_div(group.rows, tile);
-    const int most = tile * ceil_div(tiles, ceil_div(tiles, kMaxBlockRows / tile));
-    for (int row = 0; row < group.rows; row += most) {
-      const int rows = std::min(most, group.rows - row), first = int(block_of_tile.size());
-      block_of_tile.resize(first + ceil_div(rows, tile), int(blocks.size()));
-      blocks.push_back({{group.expert, group.first_row + row, rows}, first});
-    }
+  Products& products = cpu_->products;
+  products.start(kernels_, inputs(), outputs());
+  for (const auto& [expert, first, rows] : groups) {
+    const size_t start = size_t(first) * outputs();
+    const Product product = {view_of(expert),
+                             order_of(expert),
+                             rows,
+                             input_rows ? input : input + size_t(first) * inputs(),
+                             input_rows ? input_rows + first : nullptr,
+                             residual ? residual + start : nullptr,
+                             output + start};
+    if (!squares_.empty()) add_squares(expert, product);
+    products.add(product);
   }
-  if (!squares_.empty()) add_squares(groups, input, input_rows);
-  const int tiles = static_cast<int>(block_of_tile.size());
-  const size_t tile_bytes = size_t(tile) * view_.groups * kernels_.input_group_bytes;
-  cpu_->scratch.reserve(tiles * (tile_bytes + tile * sizeof(float)));
-  const auto prepared_from = [&](int first_tile) -> PreparedRows {
-    float* scales = reinterpret_cast<float*>(cpu_->scratch.data() + tiles * tile_bytes);
-    return {cpu_->scratch.data() + first_tile * tile_bytes, scales + size_t(first_tile) * tile};
-  };
-  // Whole tiles, since a tile's rows share cache lines. Threads left over share each one's groups.
-  constexpr int kPartInputs = 1024;
-  const int spare = std::min(cpu_->pool.threads() / std::max(tiles, 1), inputs() / kPartInputs);
-  const int parts = kernels_.scales_rows || spare <= 2 ? 1 : spare;
-  cpu_->for_rows(tiles * parts, parts > 1 ? Cpu::kTaskFloats : tile * inputs(), [&](int task) {
-    const int index = task / parts, part = task % parts;
-    const Block& block = blocks[block_of_tile[index]];
-    const int skipped = (index - block.first_tile) * tile;
-    const int first = view_.groups * part / parts, start = first * kernels_.group_inputs;
-    MatrixView own = view_;
-    own.inputs =
-        std::min(inputs(), view_.groups * (part + 1) / parts * kernels_.group_inputs) - start;
-    float unused[kMaxBlockRows];
-    PreparedRows prepared = prepared_from(index);
-    if (part)
-      prepared = {prepared.blocks + size_t(first) * tile * kernels_.input_group_bytes, unused};
-    const std::vector<int32_t>& order = orders_[block.expert];
-    std::vector<float> ordered(order.empty() ? 0 : own.inputs);
-    for (int row = 0; row < std::min(tile, block.rows - skipped); ++row) {
-      const int place = block.first_row + skipped + row;
-      const float* source = input + size_t(input_rows ? input_rows[place] : place) * inputs();
-      for (size_t i = 0; i < ordered.size(); ++i) ordered[i] = source[order[start + i]];
-      kernels_.prepare_row(own, order.empty() ? source + start : ordered.data(), row, prepared);
-    }
-  });
+  products.run(*cpu_, glu);
+}
 
-  // Tasks of a few microseconds keep the threads' finishing times close.
-  int task_panels = static_cast<int>(ceil_div<size_t>(32 << 10, view_.panel_bytes));
-  // Whole tiles, unless the rows are too few to gain from that and many threads need tasks.
-  const int wide = kernels_.tile_panels;
-  if (tiles > int(blocks.size()) || int(blocks.size()) * panels_ >= 8 * wide * cpu_->pool.threads())
-    task_panels = ceil_div(task_panels, wide) * wide;
-  const int tasks_per_block = ceil_div(panels_, task_panels);
-  cpu_->pool.run(int(blocks.size()) * tasks_per_block, [&](int task, int) {
-    const Block& block = blocks[task / tasks_per_block];
-    const int panel = task % tasks_per_block * task_panels;
-    const size_t start = size_t(block.first_row) * outputs();
-    kernels_.multiply(view_of(block.expert), prepared_from(block.first_tile),
-                      {block.rows, panel, std::min(task_panels, panels_ - panel),
-                       residual ? residual + start : nullptr, output + start, glu});
+void Matrix::multiply_pieces(const float* input, int rows, const float* residual,
+                             float* output) const {
+  const size_t width = outputs(), stride = pieces_ * width;
+  cpu_->expert_rows.reserve(sizeof(float) * rows * stride);
+  float* sums = cpu_->expert_rows.data<float>();
+  MatrixView view = view_;
+  view.inputs /= pieces_, view.groups /= pieces_;
+  Products& products = cpu_->products;
+  products.start(kernels_, inputs(), stride);
+  for (int piece = 0; rows && piece < pieces_; ++piece) {
+    products.add(
+        {view, nullptr, rows, input + piece * view.inputs, nullptr, nullptr, sums + piece * width});
+    view.blocks += view.panel_bytes / pieces_, view.bias = nullptr;
+  }
+  products.run(*cpu_);
+  cpu_->for_rows(rows, static_cast<int>(stride), [&](size_t row) {
+    float *own = sums + row * stride, *line = output + row * width;
+    for (size_t at = width; at < stride; at += width)
+      std::transform(own, own + width, own + at, own, std::plus());
+    if (residual) std::transform(own, own + width, residual + row * width, own, std::plus());
+    std::copy_n(own, width, line);
   });
 }
 
 void Matrix::multiply_heads(const float* input, int rows, float* output) const {
-  std::vector<RowGroup> groups;
-  std::vector<int> sources;
-  groups.reserve(count_), sources.reserve(size_t(rows) * count_);
-  for (int head = 0; rows && head < count_; ++head) {
-    groups.push_back({head, head * rows, rows});
-    for (int row = 0; row < rows; ++row) sources.push_back(row * count_ + head);
-  }
-  const size_t width = outputs();
-  cpu_->expert_rows.reserve(sizeof(float) * sources.size() * width);
-  float* by_head = cpu_->expert_rows.data<float>();
-  multiply(groups, input, sources.data(), nullptr, by_head);
-  cpu_->for_rows(int(sources.size()), outputs(), [&](int place) {
-    std::copy_n(by_head + place * width, width, output + sources[place] * width);
-  });
+  Products& products = cpu_->products;
+  products.start(kernels_, size_t(count_) * inputs(), size_t(count_) * outputs());
+  for (size_t head = 0; rows && head < size_t(count_); ++head)
+    products.add({view_of(head), order_of(head), rows, input + head * inputs(), nullptr, nullptr,
+                  output + head * outputs()});
+  products.run(*cpu_);
 }
 
 }  // namespace forerun

@@ -57,8 +57,9 @@ class Matrix {
 
  private:
   void require_writable() const;
-  void add_squares(std::span<const RowGroup> groups, const float* input,
-                   const int* input_rows) const;
+  void add_squares(int expert, const Product& product) const;
+  void multiply_pieces(const float* input, int rows, const float* residual, float* output) const;
+  const int32_t* order_of(int expert) const;
   int strip_of(int part, int output) const;
   MatrixView view_of(int expert) const;
   template <class PackStrip>
@@ -67,11 +68,11 @@ class Matrix {
   std::shared_ptr<Cpu> cpu_;
   Format format_;
   const MatrixKernels& kernels_;
-  int panels_, count_;
+  int panels_, count_, pieces_ = 1;
   Region blocks_;
   std::vector<float> bias_, importance_;
   mutable std::vector<float> squares_;
-  std::vector<std::vector<int32_t>> orders_;  // for each expert, and mostly empty
+  std::vector<std::vector<int32_t>> orders_;  // for each expert, once any has one
   MatrixView view_;
 };
 

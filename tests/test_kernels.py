@@ -208,13 +208,32 @@ def test_rope(backend, head_dim):
 @pytest.mark.parametrize("format", ["f16", "int8", "int4"])
 @pytest.mark.parametrize("is_ordered", [False, True])
 def test_many_threads_share_a_wide_row_and_change_nothing(every_isa, format, is_ordered):
-    found, width = [], 5 * 1024 + 128
+    found, width = [], 10 * 1024 + 128
     for backend in CpuBackend(1), CpuBackend(9):
         matrix = packed(backend, format, normal(170, width))
         if is_ordered:
             matrix.set_order(0, np.random.default_rng(0).permutation(width).astype(np.int32))
         found.append([multiply(backend, matrix, normal(rows, width)) for rows in (1, 4, 7)])
     assert all(map(np.array_equal, *found))
+
+
+@pytest.mark.parametrize("format", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 2048), (32, 2880), (70, 256), (512, 1024)])
+def test_a_router_in_pieces_is_whole_on_any_threads(every_isa, format, outputs, inputs):
+    weights, x, bias = normal(outputs, inputs, seed=1), normal(100, inputs), normal(outputs)
+    found = []
+    for backend, rows in (CpuBackend(1), 100), (CpuBackend(9), 1), (CpuBackend(3), 13):
+        matrix = packed(backend, format, weights)
+        matrix.set_bias(0, bias)
+
+        def forward(ops, matrix=matrix):
+            state = ops.input(inputs)
+            return ops.linear(state, matrix, ops.slice_heads(state, 1, 0, outputs))
+
+        found.append(run(backend, forward, x[:rows]))
+    expected = x @ as_stored(backend, format, weights).T + bias + x[:, :outputs]
+    np.testing.assert_allclose(found[0], expected, atol=2e-4)
+    assert all(np.array_equal(it, found[0][: len(it)]) for it in found)
 
 
 def test_nothing_unchecked_reaches_a_kernel():

@@ -63,6 +63,7 @@ void rms_norm(const float* input, const float* weight, float epsilon, int width,
   for (int i = 0; i < width; i += kLanes) {
     const Floats x = load_some(input + i, width - i);
     squares = multiply_add(x, x, squares);
+    __builtin_prefetch(weight + i);  // which a whole pass has pushed out of every cache
   }
   const float scale = 1.0f / __builtin_sqrtf(sum_of_lanes(squares) / width + epsilon);
   for (int i = 0; i < width; i += kLanes) {

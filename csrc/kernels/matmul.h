@@ -84,7 +84,7 @@ __attribute__((noinline)) void multiply_tile(const Block* blocks, size_t apart, 
 // Where the results of some neighbouring panels go.
 struct Results {
   Results(const MatrixView& matrix, const MatrixTask& task, int panel, int panels)
-      : stride(matrix.outputs),
+      : stride(task.stride),
         first(panel * (matrix.gated ? 1 : 2) * kLanes),
         columns(smaller(panels * (matrix.gated ? 1 : 2) * kLanes, matrix.outputs - first)),
         output(task.output + first),

@@ -79,17 +79,16 @@ class LatentAttention(AttentionLayer):
     ) -> None:
         self._shape, heads, hidden, bias = shape, shape.heads, shape.hidden, shape.kind.qkv_bias
         self._query_norm = None
+        narrowed = {at + "kv_a_proj_with_mqa": shape.rank + shape.head_dim}
         if shape.query_rank:
-            self._q_a = weights.linear({at + "q_a_proj": shape.query_rank}, hidden, bias)
+            narrowed[at + "q_a_proj"] = shape.query_rank
             self._query_norm = weights.vector(at + "q_a_layernorm.weight", shape.query_rank)
+        self._narrow = weights.linear(narrowed, hidden, bias)
         queries = {
             at + ("q_b_proj" if shape.query_rank else "q_proj"): heads
             * (shape.unrotated + shape.head_dim)
         }
         self._q = weights.linear(queries, shape.query_rank or hidden)
-        self._kv = weights.linear(
-            {at + "kv_a_proj_with_mqa": shape.rank + shape.head_dim}, hidden, bias
-        )
         self._latent_norm = weights.vector(at + "kv_a_layernorm.weight", shape.rank)
         keys, values = ([f"{at}{part}_b_proj.{head}" for head in range(heads)] for part in "kv")
         if f"{keys[0]}.weight" not in weights.checkpoint:  # a GGUF has them apart
@@ -104,25 +103,26 @@ class LatentAttention(AttentionLayer):
 
     def attend(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> Tensor:
         ops, shape, heads = cast(OptionalOps, ops), self._shape, self._shape.heads
-        low_rank = x
+        low_rank, narrowed = x, self._narrow(ops, x)
         if self._query_norm is not None:
-            low_rank = ops.rms_norm(self._q_a(ops, x), self._query_norm, _LATENT_EPSILON)
+            low_rank = ops.slice_heads(narrowed, 1, shape.cache_spec.head_dim, shape.query_rank)
+            low_rank = ops.rms_norm(low_rank, self._query_norm, _LATENT_EPSILON)
         q = self._q(ops, low_rank)
         absorbed = ops.linear_heads(ops.slice_heads(q, heads, 0, shape.unrotated), self._absorb)
         rotated = ops.slice_heads(q, heads, shape.unrotated, shape.head_dim)
-        rows = ops.join(ops.join_heads(rotated, absorbed, heads), self._latent(ops, x))
+        rows = ops.join(ops.join_heads(rotated, absorbed, heads), self._latent(ops, narrowed))
         attended = cache.attend(ops, self._rotate(ops, rows, rotations, heads + 1), shape.scale)
         return ops.linear_heads(
             ops.slice_heads(attended, heads, shape.head_dim, shape.rank), self._expand
         )
 
     def store(self, ops: Ops, x: Tensor, rotations: Tensor, cache: LayerCache) -> None:
-        latent = self._latent(cast(OptionalOps, ops), x)
+        latent = self._latent(cast(OptionalOps, ops), self._narrow(ops, x))
         ops.store(self._rotate(ops, latent, rotations, 1), cache.cache, cache.layer)
 
-    def _latent(self, ops: OptionalOps, x: Tensor) -> Tensor:
+    def _latent(self, ops: OptionalOps, narrowed: Tensor) -> Tensor:
         shape = self._shape
-        kv = ops.norm_heads(self._kv(ops, x), self._latent_norm[None], _LATENT_EPSILON)
+        kv = ops.norm_heads(narrowed, self._latent_norm[None], _LATENT_EPSILON)
         return ops.join(
             ops.slice_heads(kv, 1, shape.rank, shape.head_dim),
             ops.slice_heads(kv, 1, 0, shape.rank),
