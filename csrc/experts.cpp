@@ -11,7 +11,7 @@ namespace {
 constexpr float kLowest = -3e38f;  // above an expert that is closed or already taken
 
 // Ties go to the lower index.
-int take_best(std::vector<float>& ranks) {
+int take_best(std::span<float> ranks) {
   const auto best = std::max_element(ranks.begin(), ranks.end());
   *best = -INFINITY;
   return static_cast<int>(best - ranks.begin());
@@ -40,7 +40,7 @@ Experts::Experts(std::shared_ptr<Cpu> cpu, Routing routing, std::shared_ptr<Matr
 }
 
 // A group ranks by the sum of its best two.
-void Experts::close_weak_groups(std::vector<float>& ranks) const {
+void Experts::close_weak_groups(std::span<float> ranks) const {
   const size_t size = ranks.size() / routing_.groups;
   std::vector<float> totals, own;
   for (auto first = ranks.begin(); first != ranks.end(); first += size) {
@@ -55,7 +55,8 @@ void Experts::close_weak_groups(std::vector<float>& ranks) const {
 
 void Experts::route(const float* scores, Pick* picks) const {
   const int count = gate_up_->count();
-  std::vector<float> chances(count), ranks(count);
+  float both[2 * kMaxExperts];
+  const std::span<float> chances(both, count), ranks(both + count, count);
   if (routing_.sigmoid) {
     cpu_->kernels.exponentials(scores, count, 0, -1, chances.data());
     for (float& chance : chances) chance = 1 / (1 + chance);
@@ -83,17 +84,19 @@ int Experts::run(const float* input, const float* scores, int rows, const float*
     route(scores + size_t(row) * count, &picks[size_t(row) * chosen]);
   });
 
-  std::vector<int> next(count), input_rows(picks.size());
+  int next[kMaxExperts], used = 0;
+  RowGroup all_groups[kMaxExperts];
+  std::vector<int> input_rows(picks.size());
+  std::fill_n(next, count, 0);
   for (const Pick& pick : picks) ++next[pick.expert];
-  std::vector<RowGroup> groups;
-  groups.reserve(count);
   for (int expert = 0, place = 0; expert < count; ++expert) {
-    if (next[expert]) groups.push_back({expert, place, next[expert]});
+    if (next[expert]) all_groups[used++] = {expert, place, next[expert]};
     place += std::exchange(next[expert], place);
   }
   for (size_t i = 0; i < picks.size(); ++i)
     input_rows[picks[i].place = next[picks[i].expert]++] = static_cast<int>(i / chosen);
 
+  const std::span groups(all_groups, used);
   const size_t inner_floats = picks.size() * down_->inputs();
   cpu_->expert_rows.reserve(sizeof(float) * (inner_floats + picks.size() * width));
   float* inner = cpu_->expert_rows.data<float>();
@@ -110,7 +113,7 @@ int Experts::run(const float* input, const float* scores, int rows, const float*
       for (int i = 0; i < width; ++i) sum[i] += weight * result[i];
     }
   });
-  return static_cast<int>(groups.size());
+  return used;
 }
 
 }  // namespace forerun

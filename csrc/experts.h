@@ -36,7 +36,7 @@ class Experts {
   };
 
   void route(const float* scores, Pick* picks) const;
-  void close_weak_groups(std::vector<float>& ranks) const;
+  void close_weak_groups(std::span<float> ranks) const;
 
   std::shared_ptr<Cpu> cpu_;
   Routing routing_;

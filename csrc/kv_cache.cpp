@@ -47,20 +47,22 @@ struct Share {
 };
 
 struct AttentionPlan {
-  std::vector<Share> tasks, merges;
+  std::vector<Share> shares, tasks, merges;
   size_t partials = 0;
 };
 
 // Queries that share a task read their keys once, but no thread should be left without a task. So
 // short contexts are divided by query, and long ones by span.
-AttentionPlan plan_attention(const Batch& batch, int heads, int group, int threads) {
+const AttentionPlan& plan_attention(const Batch& batch, int heads, int group, int threads) {
   constexpr int kFewQueries = 32;  // more would take too much memory for their partial results
   const auto fair_share = [&](int64_t parts, int64_t most) {
     return static_cast<int>(
         std::clamp<int64_t>(parts * batch.tokens * heads * group / threads, 1, most));
   };
   const int fair = fair_share(1, kMaxQueries);
-  std::vector<Share> shares;
+  thread_local AttentionPlan plan;  // kept, since other threads would wait for the allocator
+  std::vector<Share>& shares = plan.shares;
+  shares.clear(), plan.tasks.clear(), plan.merges.clear(), plan.partials = 0;
   int64_t total = 0;
   for (int slot = 0; slot < batch.slots; ++slot) {
     const int token = batch.token_starts[slot];
@@ -81,8 +83,6 @@ AttentionPlan plan_attention(const Batch& batch, int heads, int group, int threa
       total += heads * shares.back().cost();
     }
   }
-  AttentionPlan plan;
-  plan.tasks.reserve(shares.size() + 4 * threads);
   for (Share& share : shares) {
     const int spans = share.end_span - share.first_span;
     const int64_t wanted =
@@ -180,7 +180,7 @@ void KvCache::attend(int layer, const Batch& batch, const float* qkv, int query_
   const size_t input_stride = size_t(query_heads + stores * stored_heads()) * head_dim_;
   const size_t output_stride = size_t(query_heads) * head_dim_;
   const int group = query_heads / heads_, threads = cpu_->pool.threads();
-  const AttentionPlan plan = plan_attention(batch, heads_, group, threads);
+  const AttentionPlan& plan = plan_attention(batch, heads_, group, threads);
   const size_t scratch_floats = size_t(3 * kMaxQueries + kPageTokens) * padded(head_dim_);
   const size_t partial_floats = padded(head_dim_) + 2;
   cpu_->scratch.reserve((threads * scratch_floats + heads_ * plan.partials * partial_floats) *

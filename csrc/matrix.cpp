@@ -32,7 +32,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs,
       kernels_(kernels_for(cpu_->kernels, format, inputs)),
       count_(count) {
   require(outputs > 0 && outputs <= 1 << 24 && inputs > 0 && inputs <= 1 << 20 && count > 0 &&
-              count <= 1 << 12,
+              count <= kMaxExperts,
           "a matrix's size is out of range");
   panels_ = ceil_div(outputs, cpu_->kernels.lanes * (gated ? 1 : 2));
   const int groups = ceil_div(inputs, kernels_.group_inputs);

@@ -8,6 +8,8 @@
 
 namespace forerun {
 
+constexpr int kMaxExperts = 1 << 12;
+
 // Rows of the output that one of a matrix's experts gives.
 struct RowGroup {
   int expert, first_row, rows;

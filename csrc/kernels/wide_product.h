@@ -21,55 +21,29 @@ struct IntegerProduct {
   };
 
   static float prepare(const float* row, int width, Input* inputs) {
-    const int groups = (width + kInputs - 1) / kInputs;
-    int group = 0;
-    if constexpr (kParts == 1)
-      for (; (group + kLanes) * kInputs <= width; group += kLanes)
-        prepare_groups<kLanes>(row + group * kInputs, kLanes * kInputs, inputs + group * kTileRows);
-    for (; group < groups; ++group)
-      prepare_groups<1>(row + group * kInputs, width - group * kInputs, inputs + group * kTileRows);
-    return 1;
-  }
-
-  // One short group alone would wait for its largest value, two divisions and its total in turn.
-  template <int Count>
-  static FORERUN_INLINE void prepare_groups(const float* row, int width, Input* inputs) {
-    constexpr int kVectors = Kind::kSpan / kLanes;
-    Floats values[Count][kInputs / kLanes], sizes[Count] = {};
-    FORERUN_UNROLL
-    for (int group = 0; group < Count; ++group) {
+    for (int group = 0; group * kInputs < width; ++group) {
+      Floats values[kInputs / kLanes], sizes{};
       for (int part = 0; part < kParts; ++part)
-        load_group(row, width, group * kParts + part, values[group] + part * kGroupVectors);
-      if (kMixed) mix_lanes<kInputs>(values[group]);
-      for (Floats value : values[group]) sizes[group] = larger(sizes[group], magnitude(value));
-    }
-    const Floats largest =
-        join_lanes<Count>(sizes, [](Floats a, Floats b) { return larger(a, b); });
-    const Floats scales = larger(splat(1e-30f), largest) / 127;
-    float inverses[kLanes];
-    store(inverses, 1 / scales);
-    for (int span = 0; span < Kind::kSpans; ++span) {
-      Words sums[Count] = {};
-      FORERUN_UNROLL
-      for (int group = 0; group < Count; ++group)
+        load_group(row, width, group * kParts + part, values + part * kGroupVectors);
+      if (kMixed) mix_lanes<kInputs>(values);
+      for (Floats value : values) sizes = larger(sizes, magnitude(value));
+      Input& input = inputs[group * kTileRows];
+      input.scale = larger(1e-30f, largest_lane(sizes)) / 127;
+      constexpr int kVectors = Kind::kSpan / kLanes;
+      for (int span = 0; span < Kind::kSpans; ++span) {
+        Words total{};
         for (int i = span * kVectors; i < (span + 1) * kVectors; ++i) {
-          const Words levels = to_integers(values[group][i] * inverses[group]);
-          store(inputs[group * kTileRows].bytes + i * kLanes / 4,
-                __builtin_convertvector(levels, Bytes));
-          sums[group] += levels;
+          const Words levels = to_integers(values[i] * (1 / input.scale));
+          store(input.bytes + i * kLanes / 4, __builtin_convertvector(levels, Bytes));
+          total += levels;
         }
-      const Words totals = join_lanes<Count>(sums, [](Words a, Words b) { return a + b; });
-      const Floats scaled = to_floats(totals) * scales;
-      const Words cancelling = -totals * (Kind::kZero - kShift);
-      for (int group = 0; group < Count; ++group) {
-        Input& input = inputs[group * kTileRows];
-        input.scale = scales[group];
         if constexpr (Kind::kOffsets)
-          input.totals[span] = scaled[group];
+          input.totals[span] = int32_t(sum_of_lanes(total)) * input.scale;
         else
-          input.totals[span] = cancelling[group];
+          input.totals[span] = -sum_of_lanes(total) * (Kind::kZero - kShift);
       }
     }
+    return 1;
   }
 
   template <int Rows, int Strips, class Group>

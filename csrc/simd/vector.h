@@ -118,19 +118,3 @@ FORERUN_INLINE float largest_lane(Floats value) {
     value = larger(value, exchange(value, distance));
   return value[0];
 }
-
-// Lane i joins all the lanes of `values[i % Count]`, in a third of the steps that each would take
-// alone. The values are used up.
-template <int Count, class Vector, class Join>
-FORERUN_INLINE Vector join_lanes(Vector* values, Join join) {
-  FORERUN_UNROLL
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    const Ints upper = (lane_numbers() & distance) != 0;
-    FORERUN_UNROLL
-    for (int i = 0; i < Count; i += 2 * distance) {
-      const Vector a = values[i], b = values[distance < Count ? i + distance : i];
-      values[i] = join(upper ? b : a, exchange(upper ? a : b, distance));
-    }
-  }
-  return values[0];
-}

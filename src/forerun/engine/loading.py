@@ -81,6 +81,7 @@ def load_engine(
     engine = Engine(runner, tokenizer, scheduler, speculator)
     if disk:
         weakref.finalize(engine, disk.close)  # which also runs at exit
+    del checkpoint, found, head  # so that what only they hold is given back too
     trim()
     return engine, processor
 
