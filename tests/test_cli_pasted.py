@@ -180,7 +180,9 @@ def test_the_name_of_a_stored_format_gets_a_notice(read, name):
     assert "a checkpoint says how it is quantized" in found.notices[0]
 
 
-@pytest.mark.parametrize("flags", ["--kv-cache-dtype fp8", "-ctk q8_0 -ctv q8_0", "-ctk q8_0"])
+@pytest.mark.parametrize(
+    "flags", ["--kv-cache-dtype fp8", "--kv-cache-dtype q8_0", "-ctk q8_0 -ctv q8_0", "-ctk q8_0"]
+)
 def test_other_8_bit_caches_become_int8_with_a_notice(read, flags):
     found = read(f"o/m {flags}")
     assert found.config == config(kv_cache_dtype="int8")

@@ -75,7 +75,14 @@ TABLE["own"] = [
         by_value(
             {name: {"kv_cache_dtype": name} for name in ("auto", "float16", "float32", "int8")}
             | dict.fromkeys(
-                ("fp8", "fp8_e4m3", "fp8_e5m2", "int8_per_token_head", "fp8_per_token_head"),
+                (
+                    "q8_0",
+                    "fp8",
+                    "fp8_e4m3",
+                    "fp8_e5m2",
+                    "int8_per_token_head",
+                    "fp8_per_token_head",
+                ),
                 _INT8_CACHE,
             ),
             refused("use auto, float16, float32 or int8"),
