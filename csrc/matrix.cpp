@@ -38,6 +38,7 @@ Matrix::Matrix(std::shared_ptr<Cpu> cpu, Format format, int outputs, int inputs,
   const int groups = ceil_div(inputs, kernels_.group_inputs);
   view_ = {nullptr, kernels_.panel_bytes(groups), nullptr, inputs, groups, outputs, gated};
   if (format <= Format::bf16 && !gated && count == 1) pieces_ = pieces_for(outputs, inputs);
+  orders_.resize(count);
   blocks_.reserve(bytes());
   view_.blocks = blocks_.data();
   place_by_seat(cpu_->pool.seats(), view_.blocks, bytes());
@@ -164,7 +165,6 @@ void Matrix::set_order(int expert, std::vector<int32_t> order) {
   std::iota(plain.begin(), plain.end(), 0);
   require(sorted == plain, "an order must name each input once");
   std::lock_guard lock(cpu_->busy);
-  orders_.resize(count_);
   orders_[expert] = std::move(order);
 }
 
@@ -189,20 +189,19 @@ void Matrix::copy_rows(int first, const Matrix& source, const std::vector<int>& 
   for (int row : rows) require(row >= 0 && row < source.outputs(), "a row lies outside its matrix");
   require_writable();
   std::lock_guard lock(cpu_->busy);
-  orders_ = source.orders_;
-  if (!orders_.empty()) orders_.resize(count_);
+  orders_[0] = source.orders_[0];
   for (int row : rows) kernels_.copy_column(source.view_, row, view_, first++);
 }
 
 void Matrix::read_row(int row, float* weights) const {
   kernels_.read_column(view_, row, weights);
-  if (!order_of(0)) return;
+  if (orders_[0].empty()) return;
   const std::vector<float> columns(weights, weights + inputs());
   for (int i = 0; i < inputs(); ++i) weights[orders_[0][i]] = columns[i];
 }
 
 const int32_t* Matrix::order_of(int expert) const {
-  return orders_.empty() || orders_[expert].empty() ? nullptr : orders_[expert].data();
+  return orders_[expert].empty() ? nullptr : orders_[expert].data();
 }
 
 // On one thread, so that the sums have one order.
@@ -216,7 +215,7 @@ void Matrix::add_squares(int expert, const Product& product) const {
 }
 
 void Matrix::multiply(const float* input, int rows, const float* residual, float* output) const {
-  if (pieces_ > 1 && orders_.empty() && squares_.empty())
+  if (pieces_ > 1 && orders_[0].empty() && squares_.empty())
     return multiply_pieces(input, rows, residual, output);
   const RowGroup all[] = {{0, 0, rows}};
   multiply(all, input, nullptr, residual, output);

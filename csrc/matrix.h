@@ -74,7 +74,7 @@ class Matrix {
   Region blocks_;
   std::vector<float> bias_, importance_;
   mutable std::vector<float> squares_;
-  std::vector<std::vector<int32_t>> orders_;  // for each expert, once any has one
+  std::vector<std::vector<int32_t>> orders_;  // for each expert, and mostly empty
   MatrixView view_;
 };
 

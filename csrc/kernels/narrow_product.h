@@ -8,19 +8,21 @@
 #pragma once
 
 // Bit 1 of a lane's number tells which of two runs its input is in.
-template <class Vector>
-FORERUN_INLINE Vector sum_over_run(Vector value) {
+template <class Vector, class Join>
+FORERUN_INLINE Vector over_run(Vector value, Join join) {
   FORERUN_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2)
-    if (distance != 2) value += exchange(value, distance);
+    if (distance != 2) value = join(value, exchange(value, distance));
   return value;
 }
 
+template <class Vector>
+FORERUN_INLINE Vector sum_over_run(Vector value) {
+  return over_run(value, [](Vector a, Vector b) { return a + b; });
+}
+
 FORERUN_INLINE Floats largest_in_run(Floats value) {
-  FORERUN_UNROLL
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    if (distance != 2) value = larger(value, exchange(value, distance));
-  return value;
+  return over_run(value, [](Floats a, Floats b) { return larger(a, b); });
 }
 
 FORERUN_INLINE uint32_t of_both_runs(Words value) { return (value[0] & 0xffffu) | value[2] << 16; }
