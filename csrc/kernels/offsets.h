@@ -3,9 +3,9 @@
 #pragma once
 
 template <class Kind, class Input>
-FORERUN_INLINE Words starting_total(const Input& input, int span) {
+FORERUN_INLINE Words starting_total(const Input& input, int span, uint32_t origin = 0) {
   if constexpr (Kind::kOffsets)
-    return Words{};
+    return splat(origin);
   else
     return splat(input.totals[span]);
 }

@@ -12,13 +12,27 @@ struct IntegerProduct {
   static constexpr bool kMixed = Mixed, kScalesRows = false;
   // Taken off each level where products need signed bytes. Smaller levels fit as they are.
   static constexpr uint32_t kShift = kSignedProducts && Kind::kTop > 127 ? 128 : 0;
+  // Coarse weights hide the half bit that inputs lose if their scale is a power of two. A total
+  // then grows in the low bits of the float `kRounder * scale`, which scales it with no multiply.
+  static constexpr bool kPowerOfTwo = Kind::kTop < 255;
+  static_assert(!kPowerOfTwo || Kind::kSpan * Kind::kTop * 127 < 1 << 22);
 
   struct Input {
     uint32_t bytes[kInputs / 4];
     // What each span's offset multiplies, or else what cancels the weights' zero level.
     std::conditional_t<Kind::kOffsets, float, uint32_t> totals[Kind::kSpans];
-    float scale;
+    float scale;  // times kRounder, if it is a power of two
   };
+
+  static FORERUN_INLINE float next_power_of_two(float value) {
+    const float doubled = value * 0x1.fffffep0f;
+    return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, doubled) & 0x7f800000u);
+  }
+
+  // The bits that stand for a total of 0.
+  static FORERUN_INLINE uint32_t origin(const Input& input) {
+    return kPowerOfTwo ? __builtin_bit_cast(uint32_t, input.scale) : 0;
+  }
 
   static float prepare(const float* row, int width, Input* inputs) {
     for (int group = 0; group * kInputs < width; ++group) {
@@ -28,19 +42,21 @@ struct IntegerProduct {
       if (kMixed) mix_lanes<kInputs>(values);
       for (Floats value : values) sizes = larger(sizes, magnitude(value));
       Input& input = inputs[group * kTileRows];
-      input.scale = larger(1e-30f, largest_lane(sizes)) / 127;
+      const float least = larger(1e-30f, largest_lane(sizes)) / 127;
+      const float scale = kPowerOfTwo ? next_power_of_two(least) : least;
+      input.scale = kPowerOfTwo ? scale * kRounder : scale;
       constexpr int kVectors = Kind::kSpan / kLanes;
       for (int span = 0; span < Kind::kSpans; ++span) {
         Words total{};
         for (int i = span * kVectors; i < (span + 1) * kVectors; ++i) {
-          const Words levels = to_integers(values[i] * (1 / input.scale));
+          const Words levels = to_integers(values[i] * (1 / scale));
           store(input.bytes + i * kLanes / 4, __builtin_convertvector(levels, Bytes));
           total += levels;
         }
         if constexpr (Kind::kOffsets)
-          input.totals[span] = int32_t(sum_of_lanes(total)) * input.scale;
+          input.totals[span] = int32_t(sum_of_lanes(total)) * scale;
         else
-          input.totals[span] = -sum_of_lanes(total) * (Kind::kZero - kShift);
+          input.totals[span] = origin(input) - sum_of_lanes(total) * (Kind::kZero - kShift);
       }
     }
     return 1;
@@ -54,8 +70,10 @@ struct IntegerProduct {
     for (int span = 0; span < Kind::kSpans; ++span) {
       Words totals[Rows][Strips];
       FORERUN_UNROLL
-      for (int i = 0; i < Rows * Strips; ++i)
-        totals[i / Strips][i % Strips] = starting_total<Kind>(inputs[i / Strips], span);
+      for (int i = 0; i < Rows * Strips; ++i) {
+        const Input& input = inputs[i / Strips];
+        totals[i / Strips][i % Strips] = starting_total<Kind>(input, span, origin(input));
+      }
       for (int part = 0; part < kParts; ++part) {
         if (!span) ahead.step<Strips / 2>();
         FORERUN_UNROLL
@@ -79,9 +97,12 @@ struct IntegerProduct {
         Floats scale = group.factor(span * Kind::kSpanFactors, strip);
         settle(scale);
         FORERUN_UNROLL
-        for (int row = 0; row < Rows; ++row)
-          sums[row][strip] = multiply_add(to_floats(totals[row][strip]), scale * inputs[row].scale,
-                                          sums[row][strip]);
+        for (int row = 0; row < Rows; ++row) {
+          const Words total = totals[row][strip];
+          Floats& sum = sums[row][strip];
+          sum = kPowerOfTwo ? multiply_add(Floats(total) - inputs[row].scale, scale, sum)
+                            : multiply_add(to_floats(total), scale * inputs[row].scale, sum);
+        }
       }
     }
     add_offsets<Kind, Rows>(group, inputs, sums);
