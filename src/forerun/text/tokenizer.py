@@ -1,5 +1,6 @@
 """A model's tokenizer: its tokenizer.json, and the tokens that its other files add."""
 
+import contextlib
 import functools
 import json
 import re
@@ -188,13 +189,30 @@ def _load(files: Files, config: dict[str, Any], named: dict[str, str]) -> tokeni
 
             definition = json.dumps(sentencepiece.definition(path.read_bytes(), config, named))
         backend = tokenizers.Tokenizer.from_str(definition or "")
-    except Exception as error:  # the library raises nothing narrower
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # as the library's panics are
+        if merge := _stray_merge(definition or ""):
+            reason = f"its tokenizer's list of merges has {merge[:80]!r}, which joins no tokens"
+            raise ModelError(f"{files.name}: {reason}") from error
         raise ModelError(f"{files.name}: cannot read {filename}: {error}") from error
     backend.no_truncation()
     backend.no_padding()
     if isinstance(backend.model, tokenizers.models.BPE):
         backend.model._resize_cache(_CACHED_WORDS)
     return backend
+
+
+def _stray_merge(definition: str) -> str | None:
+    """Sought only once the library has failed, since it takes half as long as loading."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        model = json.loads(definition)["model"]
+        tokens = set(model["vocab"])
+        for merge in model["merges"]:
+            parts = merge.split(" ") if isinstance(merge, str) else merge
+            if len(parts) != 2 or not tokens >= {*parts, "".join(parts)}:
+                return " ".join(parts)
+    return None
 
 
 def _template_sources(files: Files, config: dict[str, Any]) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """A GGUF behind the interface of a Hugging Face checkpoint."""
 
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -171,8 +170,10 @@ class _ImpliedFiles(ModelFiles):
         return self._documents.get(filename)
 
     def text(self, filename: str) -> str | None:
+        from pydantic_core import to_json  # eight times as quick as json on a vocabulary
+
         document = self.json(filename)
-        return None if document is None else json.dumps(document)
+        return None if document is None else to_json(document).decode()
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

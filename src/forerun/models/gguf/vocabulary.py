@@ -73,7 +73,11 @@ class Vocabulary:
         return config
 
     def tokenizer(self) -> dict[str, Any]:
-        ids = {token: id for id, token in enumerate(self._tokens) if self._is_real(id)}
+        ids = {
+            token: id
+            for id, token in enumerate(self._tokens)
+            if token and (token[0] != "[" or self._is_real(id))  # a call for each would be slow
+        }
         ids |= self._added
         added = [
             {"id": id, "content": token, "special": self._types[id].item() in _SPECIAL}
@@ -86,7 +90,7 @@ class Vocabulary:
 
     def _byte_level(self, ids: dict[str, int]) -> dict[str, Any]:
         splitting = SPLITTINGS[self._keys.text("pre")]
-        model = {"type": "BPE", "vocab": ids, "merges": self._stated_merges(ids)}
+        model = {"type": "BPE", "vocab": ids, "merges": self._keys.texts("merges")}
         return {
             "normalizer": {"type": "NFC"} if splitting.composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting.steps},
@@ -97,7 +101,7 @@ class Vocabulary:
 
     def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
         unknown = (token for token, id in self._added.items() if self._types[id] == UNKNOWN)
-        merges = self._stated_merges(ids) if self._is_gemma4 else self._merges_by_score(ids)
+        merges = self._keys.texts("merges") if self._is_gemma4 else self._merges_by_score(ids)
         model = {"type": "BPE", "vocab": ids, "merges": merges}
         fallback = {"byte_fallback": True, "fuse_unk": True, "unk_token": next(unknown, None)}
         return {
@@ -105,14 +109,6 @@ class Vocabulary:
             "post_processor": self._framing(adds_bos=True),
             **pieces.spacing(self._keys.flag("add_space_prefix", not self._is_gemma4)),
         }
-
-    def _stated_merges(self, ids: dict[str, int]) -> list[str]:
-        merges = self._keys.texts("merges")
-        for merge in merges:
-            left, _, right = merge.partition(" ")
-            if left not in ids or right not in ids or left + right not in ids:
-                raise self._keys.refusal("merges", f"has {merge[:80]!r}, which joins no tokens")
-        return merges
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         scores = self._keys.numbers("scores", len(self._tokens)).astype(float)
