@@ -75,10 +75,13 @@ int Program::linear(int x, std::shared_ptr<Matrix> matrix, std::optional<int> re
     require(added.width == matrix->outputs() && added.only_outputs == value.only_outputs,
             "a residual has the wrong shape");
   }
-  return record("linear", matrix->outputs(), value.only_outputs,
-                [=, this](const Batch&, int rows, float* result) {
-                  matrix->multiply(data(x), rows, residual ? data(*residual) : nullptr, result);
-                });
+  const int product =
+      record("linear", matrix->outputs(), value.only_outputs,
+             [=, this](const Batch&, int rows, float* result) {
+               matrix->multiply(data(x), rows, residual ? data(*residual) : nullptr, result);
+             });
+  if (residual && x != *residual) values_[product].source = *residual;
+  return product;
 }
 
 int Program::rotations(std::vector<float> frequencies, float scale) {
