@@ -14,7 +14,8 @@ struct IntegerProduct {
   static constexpr uint32_t kShift = kSignedProducts && Kind::kTop > 127 ? 128 : 0;
   // Coarse weights hide the half bit that inputs lose if their scale is a power of two. A total
   // then grows in the low bits of the float `kRounder * scale`, which scales it with no multiply.
-  static constexpr bool kPowerOfTwo = Kind::kTop < 255;
+  static constexpr bool kIsQ6K = Kind::kTop == 63 && Kind::kSpans > 1;  // whose KL would rise 20%
+  static constexpr bool kPowerOfTwo = Kind::kTop < 255 && !kIsQ6K;
   static_assert(!kPowerOfTwo || Kind::kSpan * Kind::kTop * 127 < 1 << 22);
 
   struct Input {
