@@ -1,5 +1,6 @@
 """Who runs in which event, and with what settings. An engine's best in a row is what counts."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -98,10 +99,11 @@ class Field:
         yield entry("draft model", SPECULATIVE, 1536, **draft, num_speculative_tokens=3)
 
     def openvino(self) -> Iterator[Entry]:
+        is_held = os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"  # where quantizing inputs fails
         properties = {
             "INFERENCE_NUM_THREADS": self.threads,
             "INFERENCE_PRECISION_HINT": "f32",  # bf16 turns its integer products off
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 128,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0 if is_held else 128,
         }
 
         def entry(setting: str, events: tuple[str, ...], **options: Any) -> Entry:
