@@ -152,6 +152,13 @@ def test_a_wrong_key(model, path, key, value, reason):
     assert_refused(model.write(path), reason)
 
 
+def test_a_merge_longer_than_any_token_prints_nothing(model, path, capfd):
+    longest = max(model.keys["tokenizer.ggml.tokens"], key=len)
+    model.keys["tokenizer.ggml.merges"] = [f"{longest} {longest}"]
+    assert_refused(model.write(path), "which joins no tokens")
+    assert capfd.readouterr().err == ""
+
+
 def test_another_architecture_is_named_before_its_types(model, path):
     model.architecture = "mamba"
     model.tensors[NORM] = np.zeros(64, np.int8)

@@ -270,7 +270,7 @@ def test_a_lone_surrogate_is_refused(folder: Path) -> None:
         load(folder).encode("ab\udc80")
 
 
-@pytest.mark.parametrize("merge", ["b b", "aa aa", ["aa", "aa"], "a a a"])
+@pytest.mark.parametrize("merge", ["b b", "aa aa", ["aa", "aa"], "a a a", ""])
 def test_a_merge_that_joins_no_tokens_is_named(folder: Path, merge) -> None:
     model = {"type": "BPE", "vocab": {"a": 0, "aa": 1}, "merges": [merge]}
     (folder / "tokenizer.json").write_text(json.dumps({"model": model}))

@@ -192,7 +192,7 @@ def _load(files: Files, config: dict[str, Any], named: dict[str, str]) -> tokeni
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # as the library's panics are
-        if merge := _stray_merge(definition or ""):
+        if (merge := _stray_merge(definition or "")) is not None:
             reason = f"its tokenizer's list of merges has {merge[:80]!r}, which joins no tokens"
             raise ModelError(f"{files.name}: {reason}") from error
         raise ModelError(f"{files.name}: cannot read {filename}: {error}") from error

@@ -90,7 +90,7 @@ class Vocabulary:
 
     def _byte_level(self, ids: dict[str, int]) -> dict[str, Any]:
         splitting = SPLITTINGS[self._keys.text("pre")]
-        model = {"type": "BPE", "vocab": ids, "merges": self._keys.texts("merges")}
+        model = {"type": "BPE", "vocab": ids, "merges": self._stated_merges(ids)}
         return {
             "normalizer": {"type": "NFC"} if splitting.composes else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting.steps},
@@ -101,7 +101,7 @@ class Vocabulary:
 
     def _sentencepiece(self, ids: dict[str, int]) -> dict[str, Any]:
         unknown = (token for token, id in self._added.items() if self._types[id] == UNKNOWN)
-        merges = self._keys.texts("merges") if self._is_gemma4 else self._merges_by_score(ids)
+        merges = self._stated_merges(ids) if self._is_gemma4 else self._merges_by_score(ids)
         model = {"type": "BPE", "vocab": ids, "merges": merges}
         fallback = {"byte_fallback": True, "fuse_unk": True, "unk_token": next(unknown, None)}
         return {
@@ -109,6 +109,14 @@ class Vocabulary:
             "post_processor": self._framing(adds_bos=True),
             **pieces.spacing(self._keys.flag("add_space_prefix", not self._is_gemma4)),
         }
+
+    def _stated_merges(self, ids: dict[str, int]) -> list[str]:
+        """The library refuses other bad merges, but prints a panic over one that is too long."""
+        merges = self._keys.texts("merges")
+        longest = max(map(str.encode, merges), key=len, default=b"").decode()
+        if merges and longest.replace(" ", "", 1) not in ids:
+            raise self._keys.refusal("merges", f"has {longest[:80]!r}, which joins no tokens")
+        return merges
 
     def _merges_by_score(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         scores = self._keys.numbers("scores", len(self._tokens)).astype(float)
