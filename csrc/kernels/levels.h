@@ -27,7 +27,7 @@ struct Mxfp4Grid {
 
 // Closer near zero, where most weights lie.
 struct Iq4Grid {
-  static constexpr int kBits = 4, kZero = 128, kTop = 241;
+  static constexpr int kBits = 4, kZero = 128, kTop = 255;
   static FORERUN_INLINE Words levels(Words codes) {
     alignas(16) static constexpr uint8_t kLevels[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                                         129, 141, 153, 166, 181, 197, 217, 241};

@@ -3,9 +3,9 @@
 #pragma once
 
 template <class Kind, class Input>
-FORERUN_INLINE Words starting_total(const Input& input, int span, uint32_t origin = 0) {
+FORERUN_INLINE Words starting_total(const Input& input, int span) {
   if constexpr (Kind::kOffsets)
-    return splat(origin);
+    return Words{};
   else
     return splat(input.totals[span]);
 }

@@ -12,11 +12,11 @@ struct IntegerProduct {
   static constexpr bool kMixed = Mixed, kScalesRows = false;
   // Taken off each level where products need signed bytes. Smaller levels fit as they are.
   static constexpr uint32_t kShift = kSignedProducts && Kind::kTop > 127 ? 128 : 0;
-  // Coarse weights hide the half bit that inputs lose if their scale is a power of two. A total
-  // then grows in the low bits of the float `kRounder * scale`, which scales it with no multiply.
-  static constexpr bool kIsQ6K = Kind::kTop == 63 && Kind::kSpans > 1;  // whose KL would rise 20%
-  static constexpr bool kPowerOfTwo = Kind::kTop < 255 && !kIsQ6K;
-  static_assert(!kPowerOfTwo || Kind::kSpan * Kind::kTop * 127 < 1 << 22);
+  // `int4`'s own layouts, fit4 and fit6, give up half a bit of their inputs for scales that are
+  // powers of two. A total then grows in the low bits of the float `kRounder * scale`, which scales
+  // it with no multiply.
+  static constexpr bool kPowerOfTwo = Kind::kTop == 63 && Kind::kSpans == 1;
+  static_assert(!kPowerOfTwo || (!Kind::kOffsets && kInputs * Kind::kTop * 127 < 1 << 22));
 
   struct Input {
     uint32_t bytes[kInputs / 4];
@@ -30,11 +30,6 @@ struct IntegerProduct {
     return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, doubled) & 0x7f800000u);
   }
 
-  // The bits that stand for a total of 0.
-  static FORERUN_INLINE uint32_t origin(const Input& input) {
-    return kPowerOfTwo ? __builtin_bit_cast(uint32_t, input.scale) : 0;
-  }
-
   static float prepare(const float* row, int width, Input* inputs) {
     for (int group = 0; group * kInputs < width; ++group) {
       Floats values[kInputs / kLanes], sizes{};
@@ -46,6 +41,7 @@ struct IntegerProduct {
       const float least = larger(1e-30f, largest_lane(sizes)) / 127;
       const float scale = kPowerOfTwo ? next_power_of_two(least) : least;
       input.scale = kPowerOfTwo ? scale * kRounder : scale;
+      const uint32_t origin = kPowerOfTwo ? __builtin_bit_cast(uint32_t, input.scale) : 0;
       constexpr int kVectors = Kind::kSpan / kLanes;
       for (int span = 0; span < Kind::kSpans; ++span) {
         Words total{};
@@ -57,7 +53,7 @@ struct IntegerProduct {
         if constexpr (Kind::kOffsets)
           input.totals[span] = int32_t(sum_of_lanes(total)) * scale;
         else
-          input.totals[span] = origin(input) - sum_of_lanes(total) * (Kind::kZero - kShift);
+          input.totals[span] = origin - sum_of_lanes(total) * (Kind::kZero - kShift);
       }
     }
     return 1;
@@ -71,10 +67,8 @@ struct IntegerProduct {
     for (int span = 0; span < Kind::kSpans; ++span) {
       Words totals[Rows][Strips];
       FORERUN_UNROLL
-      for (int i = 0; i < Rows * Strips; ++i) {
-        const Input& input = inputs[i / Strips];
-        totals[i / Strips][i % Strips] = starting_total<Kind>(input, span, origin(input));
-      }
+      for (int i = 0; i < Rows * Strips; ++i)
+        totals[i / Strips][i % Strips] = starting_total<Kind>(inputs[i / Strips], span);
       for (int part = 0; part < kParts; ++part) {
         if (!span) ahead.step<Strips / 2>();
         FORERUN_UNROLL
