@@ -57,7 +57,7 @@ def load_engine(
     end_of_turn_ids = checkpoint.end_of_turn_ids(tokenizer.eos_id)
     found = find_drafter(config.speculative_config, checkpoint, model, tokenizer)
     head = found if isinstance(found, Head) else None
-    trim()  # parsing a large vocabulary leaves 100 MB, which would add to the weights' peak
+    trim()  # or what the vocabulary freed would add to the weights' peak
     runner = runner_type(
         checkpoint, model, backend, config, on_load, head, isinstance(found, tuple)
     )
